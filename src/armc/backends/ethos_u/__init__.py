@@ -1,0 +1,1 @@
+"""Ethos-U targets and limits, NPU rewrites, and Vela."""

@@ -1,0 +1,1 @@
+"""Model files and sample data in, an exported program and tensors out."""

@@ -1,0 +1,1 @@
+"""ATen-to-ATen rewrites. They know no backend."""

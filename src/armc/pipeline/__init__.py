@@ -1,0 +1,1 @@
+"""Profiles, and the order of the compiler's stages."""

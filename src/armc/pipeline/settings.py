@@ -1,0 +1,26 @@
+"""Everything that steers one compile, after options, profile and board have been resolved."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from armc.backends.ethos_u.targets import Target
+from armc.pipeline.profile import Profile
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    profile: Profile
+    io: Literal["native", "float"] = "native"
+    optimize: Literal["balanced", "speed", "size"] = "balanced"
+    min_sqnr: float | None = None
+    max_sram: int | None = None
+    max_flash: int | None = None
+    max_cycles: int | None = None
+    cpu_fallback: bool = False
+    qat_steps: int = 0
+    dump: Path | None = None
+    notes: tuple[str, ...] = ()  # what was assumed so far
+    progress: Callable[[str], None] = lambda step: None

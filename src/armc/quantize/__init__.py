@@ -1,0 +1,1 @@
+"""Calibration, precision, weight rounding, and the PT2E quantizer."""

@@ -1,0 +1,1 @@
+"""The TOSA IR: builder, clean-up rewrites, executor and file format."""
