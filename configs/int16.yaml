@@ -1,0 +1,3 @@
+# Every activation in 16 bits, on top of the target's own profile.
+quantization:
+  activations: 16
