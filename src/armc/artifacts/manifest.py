@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 
 class TensorSpec(BaseModel):
@@ -48,9 +48,10 @@ class Estimate(BaseModel):
     macs: int
     scratch: int
     fast_scratch: int
-    planned: int  # the .pte's input, output and state tensors
-    ram: int  # all that the runtime allocates for the model
-    flash: int  # the size of the .pte
+    planned: int = 0  # the .pte's input, output and state tensors
+    runtime: int = 0  # an upper bound on the runtime's own structures for the method
+    ram: int = 0  # all that the runtime allocates for the model: the four sizes above
+    flash: int = 0  # the size of the .pte
 
 
 class Layer(BaseModel):
@@ -66,6 +67,12 @@ class Layer(BaseModel):
 class OutputError(BaseModel):
     name: str
     sqnr: float  # dB against float
+
+    @field_validator("sqnr")
+    @classmethod
+    def _finite(cls, sqnr: float) -> float:
+        """JSON has no infinity, which an exact output would score."""
+        return min(sqnr, 999.0) if sqnr > -999 else -999.0
 
 
 class Quantization(BaseModel):
@@ -99,3 +106,4 @@ class Manifest(BaseModel):
     estimate: Estimate | None = None
     layers: list[Layer] = []
     notes: list[str] = []  # what was assumed
+    checksum: str = ""  # of all the other fields, so that an edit shows

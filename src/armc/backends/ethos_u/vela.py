@@ -1,5 +1,6 @@
 """Runs Vela in child processes, because it holds the GIL, prints from C++ and can kill its process."""
 
+import math
 import os
 import pickle
 import queue
@@ -38,8 +39,13 @@ class Placement(NamedTuple):
     address: int
     region: int
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.element_size
 
-class Operation(NamedTuple):
+
+@dataclass(frozen=True)
+class Operation:
     index: int | None  # in the TOSA block's operator list, constants included
     name: str  # of the output tensor
     kind: str
