@@ -1,0 +1,115 @@
+"""The report on one build, from its manifest alone."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+
+from armc.artifacts.manifest import Estimate, Manifest, Quantization, TensorSpec
+from armc.report.layout import number, plain, section, size, some, whole, wrapped
+
+_BAR_WIDTH = 8
+_ROUTES = {"ptq": "post-training", "qat": "quantization-aware training", "prequantized": "the model's own scales"}
+_DATA = {
+    "calibration": "calibration data",
+    "example": "the model's example inputs",
+    "synthetic": "inputs synthesised from batch-norm statistics",
+    "random": "random inputs",
+}
+
+
+def build_report(manifest: Manifest, layers: bool = False) -> Group:
+    setup = [manifest.board, manifest.system_config, manifest.memory_mode, f"profile {manifest.profile}"]
+    return Group(
+        plain(manifest.target, "bold cyan") + plain("  " + ", ".join(filter(None, setup)) + "\n", "not bold default"),
+        _passes("Decompositions", manifest, decompositions=True),
+        _passes("Other passes", manifest, decompositions=False),
+        _tensors(manifest),
+        _layers(manifest) if layers else Group(),
+        section("On the CPU", [whole(), wrapped()], _cpu_rows(manifest)),
+        section("Cost", [whole(), number(), wrapped(style="dim")], cost_rows(manifest.estimate)),
+        section("Precision", [whole(), wrapped()], _precision_rows(manifest.quantization)),
+        _errors(manifest),
+        section("Notes", [wrapped(style="yellow")], ([note] for note in manifest.notes)),
+    )
+
+
+def cost_rows(estimate: Estimate | None) -> Iterator[tuple[str, str, str]]:
+    if estimate is None:
+        return
+    yield "Cycles", f"{estimate.cycles:,}", f"Vela's estimate, for {estimate.macs:,} MACs"
+    if estimate.clock_hz:
+        yield "Time", f"{1e3 * estimate.cycles / estimate.clock_hz:.3f} ms", f"at {estimate.clock_hz / 1e6:g} MHz"
+    parts = {"scratch": estimate.scratch, "fast scratch in SRAM": estimate.fast_scratch, "tensors": estimate.planned}
+    parts["runtime"] = estimate.ram - sum(parts.values())
+    label = "RAM" if estimate.fast_scratch else "SRAM"
+    yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
+    yield "Flash", size(estimate.flash), "the whole .pte"
+
+
+def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:
+    rows = [
+        (applied.name, f"{applied.count}x", some(applied.layers))
+        for applied in manifest.passes
+        if applied.name.startswith("decompose-") == decompositions
+    ]
+    return section(title, [whole(style="cyan"), number(), wrapped(style="dim")], rows)
+
+
+def _tensors(manifest: Manifest) -> Group:
+    columns = [whole(), wrapped(style="cyan"), whole("type"), wrapped("shape"), number("scale"), number("zero point")]
+    roles = {"in": manifest.inputs, "out": manifest.outputs, "state": manifest.state}
+    rows = [(role, *_tensor_cells(tensor)) for role, tensors in roles.items() for tensor in tensors]
+    return section("Inputs and outputs", [*columns, wrapped("layout")], rows)
+
+
+def _tensor_cells(tensor: TensorSpec) -> tuple[str, ...]:
+    scale = "-" if tensor.scale is None else f"{tensor.scale:.6g}"
+    zero_point = "-" if tensor.zero_point is None else str(tensor.zero_point)
+    layout = "PyTorch" if tensor.permutation == sorted(tensor.permutation) else "channels last"
+    return tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", scale, zero_point, layout
+
+
+def _layers(manifest: Manifest) -> Group:
+    longest = max((layer.cycles for layer in manifest.layers), default=0) or 1
+    rows: list[list[RenderableType]] = [
+        [
+            layer.module or "(top)",
+            f"{layer.cycles:,}",
+            "━" * round(_BAR_WIDTH * layer.cycles / longest),
+            f"{layer.mac_use:.0%}",
+            size(layer.sram),
+            size(layer.weight_bytes) if layer.weight_bytes else "-",
+            str(layer.activation_bits),
+            f"{layer.noise_share:.0%}",
+        ]
+        for layer in manifest.layers
+    ]
+    figures = [number(header) for header in ("MAC", "SRAM", "weights", "bits", "error")]
+    return section("Layers", [wrapped("module", "cyan"), number("cycles"), whole(style="green"), *figures], rows)
+
+
+def _cpu_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if manifest.cpu_ops:
+        yield "Operators", ", ".join(dict.fromkeys(manifest.cpu_ops))
+        yield "NPU partitions", str(len(manifest.partitions))
+    if manifest.kernels:
+        yield "Kernels to link", ", ".join(manifest.kernels)
+
+
+def _precision_rows(quantization: Quantization | None) -> Iterator[tuple[str, str]]:
+    if quantization is None:
+        return
+    yield "Method", _ROUTES[quantization.route]
+    if quantization.data in _DATA:
+        plural = "" if quantization.samples == 1 else "s"
+        yield "Ranges", f"{_DATA[quantization.data]}, {quantization.samples} sample{plural}"
+    yield "16-bit tensors", some(quantization.wide_tensors, 5) or "none"
+    if quantization.weight_bits is not None:
+        yield "Weights", f"{quantization.weight_bits:.1f} bits of entropy each"
+
+
+def _errors(manifest: Manifest) -> Group:
+    held_out = manifest.quantization.held_out if manifest.quantization else 0
+    title = "Error against float" + (f", on {held_out} held-out sample{'s' * (held_out > 1)}" if held_out else "")
+    rows = [(error.name, f"{error.sqnr:.1f} dB SQNR") for error in manifest.errors]
+    return section(title, [wrapped(style="cyan"), number()], rows)
