@@ -160,10 +160,6 @@ def _npu_target(name: str, system_name: str, system: Section, mode_name: str, mo
             f"the memory mode {mode_name} would put activations in the flash of {system_name}; "
             "add --memory-mode Shared_Sram"
         )
-    if family == "u55" and "Axi1" in (mode["arena_mem_area"], mode["cache_mem_area"]):
-        raise InputError(
-            f"{mode_name} writes through AXI1, which is read-only on {name}; add --memory-mode Shared_Sram"
-        )
     ports = int(system.get(f"{weights}_ports_used", 1))
     return Target(
         name=name,
