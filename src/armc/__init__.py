@@ -1,1 +1,23 @@
 """A compiler from PyTorch to Arm Ethos-U NPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from armc.errors import ArmcError, BudgetError, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from armc.api import Build, check, compile, load, run
+
+__version__ = "0.1.0"
+__all__ = ["ArmcError", "BudgetError", "Build", "InputError", "UnsupportedError", "check", "compile", "load", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """The API is imported on first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'armc' has no attribute '{name}'")
+    return getattr(import_module("armc.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

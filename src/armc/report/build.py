@@ -1,6 +1,6 @@
 """The report on one build, from its manifest alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
@@ -26,21 +26,21 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
         _tensors(manifest),
         _layers(manifest) if layers else Group(),
         section("On the CPU", [whole(), wrapped()], _cpu_rows(manifest)),
-        section("Cost", [whole(), number(), wrapped(style="dim")], cost_rows(manifest.estimate)),
+        section("Cost", [whole(), number(), wrapped(style="dim")], _cost_rows(manifest.estimate)),
         section("Precision", [whole(), wrapped()], _precision_rows(manifest.quantization)),
         _errors(manifest),
         section("Notes", [wrapped(style="yellow")], ([note] for note in manifest.notes)),
     )
 
 
-def cost_rows(estimate: Estimate | None) -> Iterator[tuple[str, str, str]]:
+def _cost_rows(estimate: Estimate | None) -> Iterator[tuple[str, str, str]]:
     if estimate is None:
         return
     yield "Cycles", f"{estimate.cycles:,}", f"Vela's estimate, for {estimate.macs:,} MACs"
     if estimate.clock_hz:
         yield "Time", f"{1e3 * estimate.cycles / estimate.clock_hz:.3f} ms", f"at {estimate.clock_hz / 1e6:g} MHz"
     parts = {"scratch": estimate.scratch, "fast scratch in SRAM": estimate.fast_scratch, "tensors": estimate.planned}
-    parts["runtime"] = estimate.ram - sum(parts.values())
+    parts["runtime"] = estimate.runtime
     label = "RAM" if estimate.fast_scratch else "SRAM"
     yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
     yield "Flash", size(estimate.flash), "the whole .pte"
@@ -57,7 +57,7 @@ def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:
 
 def _tensors(manifest: Manifest) -> Group:
     columns = [whole(), wrapped(style="cyan"), whole("type"), wrapped("shape"), number("scale"), number("zero point")]
-    roles = {"in": manifest.inputs, "out": manifest.outputs, "state": manifest.state}
+    roles: dict[str, Sequence[TensorSpec]] = {"in": manifest.inputs, "out": manifest.outputs, "state": manifest.state}
     rows = [(role, *_tensor_cells(tensor)) for role, tensors in roles.items() for tensor in tensors]
     return section("Inputs and outputs", [*columns, wrapped("layout")], rows)
 

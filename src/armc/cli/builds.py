@@ -1,0 +1,93 @@
+"""The commands that take a compiled model."""
+
+import io
+import sys
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import armc
+from armc.cli import options
+from armc.cli.options import argument, flag, text
+from armc.cli.streams import is_stdout, show, show_json, show_line, working
+
+
+def run(
+    pte: Annotated[Path, argument("BUILD", "The .pte or .tosa, with the build's other files beside it.")],
+    output: Annotated[str, text("--output -o", "OUT.npz", "One array per output, in order; - for stdout.")],
+    inputs: Annotated[Path | None, text("--inputs", "DATA", "Samples in any form that --calib takes.")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Run a build on this computer."""
+    from numpy.lib.format import write_array
+
+    from armc.artifacts.output import check_destinations, write_together
+
+    to_stdout = is_stdout(output, as_json)
+    build = armc.load(pte)
+    sources = [*build.files(pte.with_suffix(".pte")), pte, *filter(None, [inputs])]
+    check_destinations([] if to_stdout else [Path(output)], sources)
+    with working(quiet) as progress:
+        results = armc.run(build, inputs, mean=mean, std=std, resize=resize, progress=progress)
+    npz = io.BytesIO()
+    with zipfile.ZipFile(npz, "w") as archive:  # np.savez would take an output called `file` for its own parameter
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                write_array(entry, array)
+    if to_stdout:
+        sys.stdout.buffer.write(npz.getvalue())
+        return
+    write_together({Path(output): npz.getvalue()}, sources)
+    if as_json:
+        arrays = [{"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in results.items()]
+        show_json({"file": output, "outputs": arrays})
+    elif not quiet:
+        show_line(f"Wrote {output}: {', '.join(f'{name} {list(array.shape)}' for name, array in results.items())}")
+
+
+def inspect(
+    pte: Annotated[Path, argument("PTE", "An Ethos-U .pte from any compiler, - for stdin, or a manifest.")],
+    layers: Annotated[bool, flag("--layers", "Report each module, if armc's manifest is beside the file.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Describe a .pte: its tensors, NPU programs, kernels and memory."""
+    from armc.artifacts.build import read_file
+    from armc.artifacts.inspect import describe
+    from armc.report.build import build_report
+    from armc.report.program import program_report
+
+    if pte.suffix.lower() in (".json", ".tosa") or layers:
+        manifest = armc.load(pte).manifest
+        return show_json(manifest.model_dump(mode="json")) if as_json else show(build_report(manifest, layers))
+    description = describe(sys.stdin.buffer.read() if str(pte) == "-" else read_file(pte))
+    return show_json(description.model_dump(mode="json")) if as_json else show(program_report(description))
+
+
+def diff(
+    before: Annotated[Path, argument("BEFORE", "A build, or a .pte from another compiler.")],
+    after: Annotated[Path, argument("AFTER", "The same.")],
+    fail: Annotated[bool, flag("--fail-on-regression", "Exit with 4 if anything got worse.")] = False,
+    tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="How much cycles, RAM and flash may grow.")] = 0.0,
+    sqnr_tolerance: Annotated[float, typer.Option(metavar="DB", help="How much an output's SQNR may fall.")] = 0.0,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Compare two builds."""
+    from armc.artifacts.diff import compare
+    from armc.report.comparison import comparison_report
+
+    if not (tolerance >= 0 and sqnr_tolerance >= 0):
+        raise armc.InputError("--tolerance and --sqnr-tolerance take a number from 0 up")
+    comparison = compare(before, after, tolerance, sqnr_tolerance)
+    if as_json:
+        show_json(comparison.model_dump(mode="json"))
+    elif not quiet:
+        show(comparison_report(comparison))
+    if fail and comparison.regressions:
+        raise armc.BudgetError(f"{after} is worse than {before} in {', '.join(comparison.regressions)}")

@@ -1,0 +1,119 @@
+"""The commands that take a model."""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import armc
+from armc.cli import options
+from armc.cli.options import flag, text
+from armc.cli.streams import is_stdout, show, show_json, show_line, working
+
+
+def compile(
+    context: typer.Context,
+    model: options.Model,
+    target: options.Target = None,
+    board: options.Board = None,
+    output: Annotated[
+        str | None,
+        text("--output -o", "FILE", "The .pte, a folder, or - for stdout. Default: MODEL's name, in this folder."),
+    ] = None,
+    calibration: Annotated[
+        str | None, text("--calib", "DATA", "Real inputs: an .npz, .npy or .pt, or a folder of those or of pictures.")
+    ] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    input_shapes: options.InputShapes = None,
+    weights: options.Weights = None,
+    code: options.Code = None,
+    trust: options.Trust = False,
+    vela_config: Annotated[str | None, text("--vela-config", "FILE", "A vendor's Vela .ini file.")] = None,
+    system_config: Annotated[str | None, text("--system-config", "NAME", "Vela's clock and memory timings.")] = None,
+    memory_mode: Annotated[str | None, text("--memory-mode", "NAME", "Such as Shared_Sram or Sram_Only.")] = None,
+    profile: options.Profile = None,
+    io: Annotated[
+        Literal["native", "float"],
+        text("--io", "KIND", "native (default): the NPU's integers; float: the model's own."),
+    ] = "native",
+    optimize: Annotated[
+        Literal["balanced", "speed", "size"], text("--optimize", "GOAL", "balanced (default), speed or size.")
+    ] = "balanced",
+    min_sqnr: Annotated[float | None, text("--min-sqnr", "DB", "The accuracy to reach against float.")] = None,
+    max_sram: Annotated[str | None, text("--max-sram", "SIZE", "A budget such as 512K or 1.5MiB.")] = None,
+    max_flash: Annotated[str | None, text("--max-flash", "SIZE", "A budget for the .pte.")] = None,
+    max_cycles: Annotated[str | None, text("--max-cycles", "N", "A budget such as 250000 or 2M.")] = None,
+    qat_steps: Annotated[int, text("--qat-steps", "N", "Fine-tune on --calib against the float model.")] = 0,
+    cpu_fallback: Annotated[bool, flag("--cpu-fallback", "Leave what the NPU cannot run to the CPU.")] = False,
+    header: Annotated[
+        str | None, text("--header", "FILE.h", "Also write the .pte and its sizes as a C header.")
+    ] = None,
+    test_vectors: Annotated[bool, flag("--test-vectors", "Add an input and its output to the header.")] = False,
+    save_profile: Annotated[str | None, text("--save-profile", "FILE", "Also write a profile for this build.")] = None,
+    dump: Annotated[str | None, text("--dump", "DIR", "Write the graph after each stage.")] = None,
+    layers: Annotated[bool, flag("--layers", "Report each module's cycles, memory and error.")] = False,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Compile a model to a .pte, a .tosa and a manifest."""
+    from armc.report.build import build_report
+
+    path = None if is_stdout(output, as_json) else _output_path(output, model)
+    with working(quiet) as progress:
+        build = armc.compile(**_api_keywords(context), output=path, progress=progress)
+    if path is None:
+        sys.stdout.buffer.write(build.pte or build.tosa[0])
+    elif as_json:
+        return show_json(build.manifest_for(path).model_dump(mode="json"))
+    if not quiet:
+        show(build_report(build.manifest, layers), on_stderr=path is None)
+        written = [*(build.files(path) if path else ["stdout"]), *filter(None, (header, save_profile))]
+        show_line(f"Wrote {', '.join(map(str, written))}", on_stderr=path is None)
+
+
+def check(
+    context: typer.Context,
+    model: options.Model,
+    target: options.Target = None,
+    board: options.Board = None,
+    input_shapes: options.InputShapes = None,
+    weights: options.Weights = None,
+    code: options.Code = None,
+    trust: options.Trust = False,
+    profile: options.Profile = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Say whether a target can run every operator of a model."""
+    try:
+        with working(quiet) as progress:
+            armc.check(**_api_keywords(context), progress=progress)
+    except armc.UnsupportedError as error:
+        if as_json:
+            refusals = [asdict(refusal.origin) | {"reason": refusal.reason} for refusal in error.refusals]
+            show_json({"supported": False, "refusals": refusals})
+        raise
+    if as_json:
+        show_json({"supported": True, "refusals": []})
+    elif not quiet:
+        show_line(f"{target or board} can run every operator of {model}")
+
+
+def _api_keywords(context: typer.Context) -> dict[str, Any]:
+    """A command's parameters are named after the API's, apart from those that it handles itself."""
+    own = ("output", "layers", "as_json", "quiet")
+    return {name: value for name, value in context.params.items() if name not in own and value is not None}
+
+
+def _output_path(output: str | None, model: str) -> Path:
+    if output and not output.endswith(os.sep) and not os.path.isdir(output):
+        return Path(output)
+    source, _, name = model.rpartition(":")
+    if source.lower() not in ("timm", "torchvision"):
+        name = "model" if model == "-" else Path(source if source.endswith(".py") else model).stem
+    return Path(output or "", f"{name}.pte")

@@ -1,0 +1,37 @@
+"""The options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def text(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(*name.split(), metavar=metavar, help=help, show_default=False)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(*name.split(), help=help)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+Model = Annotated[
+    str, argument("MODEL", "A .pt2 or .pt file, FILE.py[:NAME], timm:NAME, torchvision:NAME, or - for stdin.")
+]
+InputShapes = Annotated[list[str] | None, text("--input-shape", "SHAPE", "Such as 1,3,224,224, once for each input.")]
+Weights = Annotated[str | None, text("--weights", "FILE", "A state_dict or safetensors file to load into the model.")]
+Trust = Annotated[bool, flag("--trust", "Let the model file run code of its own.")]
+Code = Annotated[str | None, text("--code", "FILE.py", "The source that defines the classes of a saved module.")]
+
+Target = Annotated[str | None, text("--target -t", "NAME", "Such as ethos-u85 or ethos-u55-64; see `armc targets`.")]
+Board = Annotated[str | None, text("--board", "NAME|FILE", "Sets the target, its memory timings and its budgets.")]
+Profile = Annotated[str | None, text("--profile", "NAME|FILE", "The passes and precision, if not the target's own.")]
+
+Mean = Annotated[str | None, text("--mean", "R,G,B", "Pictures become (pixel / 255 - mean) / std.")]
+Std = Annotated[str | None, text("--std", "R,G,B", "See --mean. Both take one value, or one per channel.")]
+Resize = Annotated[str | None, text("--resize", "HOW", "crop (default), stretch, or the shorter side before cropping.")]
+
+Json = Annotated[bool, flag("--json", "Print JSON instead of the report.")]
+Quiet = Annotated[bool, flag("--quiet -q", "Show neither the report nor progress.")]
