@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
+from contextlib import redirect_stderr
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -116,10 +117,14 @@ def package(manifest: Manifest, tosa: bytes, compiled: Compiled | None) -> Build
 
 
 def verify(data: bytes) -> None:
-    """Runs ExecuTorch's verifier, whose C++ logs go straight to the process's stderr."""
+    """Runs ExecuTorch's verifier. Its logs go to the process's stderr or to Python's, depending on their origin."""
     sys.stderr.flush()
     stderr = os.dup(2)
-    with tempfile.TemporaryFile() as log, warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryFile("a+", errors="replace") as log,
+        redirect_stderr(log),
+        warnings.catch_warnings(action="ignore"),
+    ):
         os.dup2(log.fileno(), 2)
         try:
             from executorch.runtime import Runtime, Verification
@@ -127,7 +132,7 @@ def verify(data: bytes) -> None:
             Runtime.get().load_program(data, verification=Verification.InternalConsistency)
         except RuntimeError as error:
             log.seek(0)
-            raise ArmcError(f"ExecuTorch refuses the .pte: {error} {log.read().decode(errors='replace')}") from None
+            raise ArmcError(f"ExecuTorch refuses the .pte: {error} {log.read()}") from None
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)

@@ -116,7 +116,7 @@ def _from_pte(path: Path, bare: bool) -> _Summary:
     summary = _Summary()
     summary.costs = {("RAM", "bytes"): method.ram, ("flash", "bytes"): description.size}
     summary.costs |= {("partitions", ""): len(method.delegates), ("kernel calls", ""): method.kernel_calls}
-    summary.setup = {"target": delegate.target for delegate in method.delegates if delegate.target}
+    summary.setup = {"target": next((delegate.target for delegate in method.delegates if delegate.target), "none")}
     summary.setup |= {f"kernel {kernel}": "linked" for kernel in method.kernels}
     for role, tensors in (("input", method.inputs), ("output", method.outputs)):
         for index, tensor in enumerate(tensors):
