@@ -1,0 +1,52 @@
+"""Array files, mapped into memory so that their size costs nothing."""
+
+import shutil
+import struct
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from armc.errors import InputError
+from armc.frontend.files import blame_input, check_integrity, is_zip
+from armc.frontend.pickles import load_pickle
+
+ARRAY_SUFFIXES = {".npy", ".npz", ".pt", ".pth"}
+
+
+def read_arrays(path: Path) -> Any:
+    """An array, a dictionary of them, or whatever nest of tensors a `.pt` holds."""
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
+        raise InputError(f"{path} is not an .npz, .npy or .pt file.")
+    with blame_input(f"Cannot read {path}", "Save it again, as plain arrays of numbers."), path.open("rb") as file:
+        if path.suffix.lower() in (".pt", ".pth"):
+            return load_pickle(path, remedy="Save plain tensors instead.")
+        if not is_zip(path):
+            return _map_npy(file)
+        check_integrity(path)
+        with zipfile.ZipFile(file) as archive:
+            return {e.filename.removesuffix(".npy"): _map_entry(archive, e, file) for e in archive.infolist()}
+
+
+def _map_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, file: IO[bytes]) -> np.ndarray:
+    if entry.compress_type == zipfile.ZIP_STORED:
+        file.seek(entry.header_offset + 26)  # a local header ends with the lengths of its name and extra field
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        return _map_npy(file)
+    with tempfile.TemporaryFile() as unpacked, archive.open(entry) as packed:
+        shutil.copyfileobj(packed, unpacked)
+        unpacked.seek(0)
+        return _map_npy(unpacked)
+
+
+def _map_npy(file: IO[bytes]) -> np.ndarray:
+    major, _ = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects")
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C")

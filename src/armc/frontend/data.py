@@ -1,0 +1,244 @@
+"""Sample data in the forms people have, as a lazy sequence of calls to the model."""
+
+import bisect
+import functools
+import itertools
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from armc.errors import InputError
+from armc.frontend.arrays import ARRAY_SUFFIXES, read_arrays
+from armc.frontend.files import blame_input, require_file
+from armc.frontend.images import IMAGE_SUFFIXES, ImageOptions, channel_axis, normalize, read_image
+
+__all__ = ["ImageOptions", "load_labels", "load_samples", "samples_from"]
+
+Sample = tuple[torch.Tensor, ...]
+Like = Sequence[tuple[tuple[int, ...], torch.dtype]]
+_LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
+_NO_OPTIONS = ImageOptions()
+
+
+def load_samples(path: Path, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
+    """The samples in a file or folder, each with exactly the shapes and dtypes of `like`."""
+    return samples_from(Path(path), like, names, image)
+
+
+def samples_from(data: Any, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
+    """The same from a path, stacked arrays, a list of samples, a DataLoader or a generator."""
+    inputs = [_Input(name, tuple(shape), dtype, image) for name, (shape, dtype) in zip(names, like, strict=True)]
+    if not inputs:
+        return [()]
+    if isinstance(data, str | os.PathLike):
+        source, samples = str(data), _from_path(Path(data), inputs)
+    else:
+        source, samples = "The data", _from_object(data, inputs, "The data")
+    if not samples:
+        raise InputError(f"{source} holds no samples.")
+    samples[0]  # a wrong dtype or a missing option shows now, and not halfway through a compile
+    return samples
+
+
+def load_labels(path: Path, count: int) -> np.ndarray:
+    """One class index for each of `count` samples."""
+    require_file(path)
+    with blame_input(f"Cannot read labels from {path}", "Give one class index per sample."):
+        if path.suffix.lower() in (".txt", ".csv"):
+            labels = np.array(path.read_text("utf-8-sig").split(), float)
+        else:
+            found = _named_arrays(read_arrays(path))
+            chosen = [array for name, array in found if name.lower() in _LABEL_NAMES] or [a for _, a in found]
+            labels = np.array(chosen, float).squeeze()
+    labels = np.atleast_1d(labels)
+    if labels.shape != (count,):
+        raise InputError(f"{path} holds labels of shape {list(labels.shape)}. Give {count}, one index per sample.")
+    if not (np.isfinite(labels) & (labels >= 0) & (labels == labels.round())).all():
+        raise InputError(f"{path} holds labels that are not class indices. Give whole numbers from 0 up.")
+    return labels.astype(np.int64)
+
+
+class _Lazy(Sequence[Sample]):
+    def __init__(self, count: int, read: Callable[[int], Sample]) -> None:
+        self._indices, self._read = range(count), read
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._read, self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return _Lazy(len(chosen), lambda i: self._read(chosen[i])) if isinstance(chosen, range) else self._read(chosen)
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    image: ImageOptions
+
+    def stack(self, array: np.ndarray, source: str) -> np.ndarray:
+        """A view of `array` with one call's input at each index of its first axis."""
+        if (calls := self._as_calls(array)) is not None:
+            return calls
+        if len(self.shape) in (3, 4) and array.ndim >= 3:
+            moved = np.moveaxis(array, -3, -1) if channel_axis(self.shape) == -1 else np.moveaxis(array, -1, -3)
+            if channel_axis(self.shape) and (calls := self._as_calls(moved)) is not None:
+                return calls
+        raise InputError(
+            f"{source} has shape {list(array.shape)}, but input {self.name} takes {list(self.shape)}. "
+            f"Stack the samples as [{', '.join(['N', *map(str, self.shape)])}]."
+        )
+
+    def _as_calls(self, array: np.ndarray) -> np.ndarray | None:
+        core = tuple(itertools.dropwhile(lambda size: size == 1, self.shape))
+        outer = array.shape[: max(array.ndim - len(core), 0)]
+        stacked = array.shape[len(outer) :] == core and math.prod(outer[1:]) == 1
+        batches = array.ndim > 1 and array.shape[1:] == self.shape[1:] and len(array) % self.shape[0] == 0
+        return array.reshape(-1, *self.shape) if stacked or batches else None
+
+    def tensor(self, values: np.ndarray, source: str) -> torch.Tensor:
+        wanted = torch.empty(0, dtype=self.dtype).numpy().dtype
+        if wanted.kind == "f" and values.dtype == np.uint8 and (axis := channel_axis(self.shape)):
+            values = normalize(values, axis, self.image, source)
+        if values.dtype.kind not in ("fb" if wanted.kind == "f" else "fbiu"):
+            raise InputError(
+                f"{source} holds {values.dtype.name}, but input {self.name} takes {wanted}. "
+                "Convert and scale the data as in training."
+            )
+        with np.errstate(all="ignore"):
+            converted = np.array(values, wanted, order="C")
+        if not np.isfinite(converted).all():
+            raise InputError(f"{source} holds NaN or infinity for input {self.name}. Remove or repair that sample.")
+        if wanted.kind != "f" and not np.array_equal(converted, values):
+            raise InputError(f"{source} holds values that do not fit input {self.name}, which takes {wanted}.")
+        return torch.from_numpy(converted)
+
+
+def _from_path(path: Path, inputs: list[_Input]) -> Sequence[Sample]:
+    if path.is_dir():
+        found = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+        files = sorted((file for file in found if file.is_file()), key=_natural_order)
+        files = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES | IMAGE_SUFFIXES]
+        files = [file for file in files if file.stem.lower() not in _LABEL_NAMES]
+    else:
+        require_file(path)
+        files = [path]
+    pictures = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    if not files:
+        raise InputError(f"{path} holds no samples. Put .npz, .npy or .pt files or pictures in it.")
+    if pictures and pictures != files:
+        raise InputError(f"{path} holds both pictures and array files. Keep one kind in the folder.")
+    if pictures:
+        return _from_pictures(pictures, inputs)
+    return _chain(len(files), lambda index: _from_object(read_arrays(files[index]), inputs, str(files[index])))
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def _from_pictures(files: list[Path], inputs: list[_Input]) -> Sequence[Sample]:
+    if len(inputs) > 1:
+        raise InputError(f"Pictures fill one input, but the model has {len(inputs)}. Give an .npz, one array each.")
+    (only,) = inputs
+    batch = only.shape[0] if len(only.shape) == 4 else 1
+    if len(files) % batch:
+        raise InputError(f"The model takes {batch} pictures at a time, but there are {len(files)}. Give a multiple.")
+
+    def read(index: int) -> Sample:
+        group = files[index * batch : (index + 1) * batch]
+        pixels = np.stack([read_image(file, only.shape, only.image) for file in group])
+        return (only.tensor(pixels.reshape(only.shape), str(group[0])),)
+
+    return _Lazy(len(files) // batch, read)
+
+
+def _from_object(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
+    if isinstance(data, list | tuple):
+        one_array_per_input = len(inputs) > 1 and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)
+        if not one_array_per_input:
+            return _chain(len(data), lambda index: _from_stacks(data[index], inputs, f"{source}, item {index},"))
+    elif isinstance(data, Iterable | torch.utils.data.Dataset) and not isinstance(
+        data, torch.Tensor | np.ndarray | Mapping
+    ):
+        items: Any = data
+        return _spool((_from_stacks(item, inputs, f"{source}, item {i},") for i, item in enumerate(items)), inputs)
+    return _from_stacks(data, inputs, source)
+
+
+def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
+    arrays = _assign(_named_arrays(data), [each.name for each in inputs], source)
+    stacks = [(each, each.stack(array, source)) for each, array in zip(inputs, arrays, strict=True)]
+    counts = [len(stack) for _, stack in stacks]
+    if len(set(counts)) > 1:
+        raise InputError(f"{source} holds {counts} samples for the inputs. Give each input the same number.")
+    return _Lazy(counts[0], lambda i: tuple(each.tensor(stack[i], f"{source} (sample {i})") for each, stack in stacks))
+
+
+def _named_arrays(data: Any, name: str = "") -> list[tuple[str, np.ndarray]]:
+    """The arrays in a nest, each under its dictionary keys joined as torch.export joins them."""
+    if isinstance(data, Mapping):
+        return [leaf for key, value in data.items() for leaf in _named_arrays(value, f"{name}_{key}".lstrip("_"))]
+    if isinstance(data, list | tuple):
+        return [leaf for i, value in enumerate(data) for leaf in _named_arrays(value, name and f"{name}_{i}")]
+    if isinstance(data, torch.Tensor):
+        return [(name, (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))]
+    return [(name, np.asarray(data))] if isinstance(data, np.ndarray | np.number | int | float) else []
+
+
+def _assign(found: list[tuple[str, np.ndarray]], names: list[str], source: str) -> list[np.ndarray]:
+    """One array for each input: by name where the names say so, otherwise in order."""
+    keys = [key.lower() for key, _ in found]
+    named = {}
+    for position, name in enumerate(name.lower() for name in names):
+        if matches := [key for key in keys if key and f"_{name}".endswith(f"_{key}")]:
+            named[position] = keys.index(max(matches, key=len))
+    if len(set(named.values())) == len(names):
+        return [found[index][1] for index in named.values()]
+    # Data sets give labels after the inputs, or under a name of their own.
+    rest = keys[len(names) :]
+    only_labels_remain = all(key in _LABEL_NAMES for key in rest) or rest == [""]
+    if len(keys) >= len(names) and only_labels_remain and all(position == i for position, i in named.items()):
+        return [array for _, array in found[: len(names)]]
+    listing = f" ({', '.join(keys[:8])})" if any(keys) else ""
+    raise InputError(
+        f"{source} holds {len(keys)} arrays{listing}, but the model takes {', '.join(names)}. "
+        "Give one array per input, under those names or in that order."
+    )
+
+
+def _chain(count: int, open_part: Callable[[int], Sequence[Sample]]) -> Sequence[Sample]:
+    """Parts end to end, with one open at a time."""
+    part = functools.lru_cache(maxsize=1)(open_part)
+    starts = [0, *itertools.accumulate(len(part(index)) for index in range(count))]
+
+    def read(index: int) -> Sample:
+        number = bisect.bisect_right(starts, index) - 1
+        return part(number)[index - starts[number]]
+
+    return _Lazy(starts[-1], read)
+
+
+def _spool(parts: Iterable[Sequence[Sample]], inputs: list[_Input]) -> Sequence[Sample]:
+    """Keep a stream on disk: it may run only once or shuffle, and the compiler reads it several times."""
+    with tempfile.TemporaryFile() as file:
+        for sample in itertools.chain.from_iterable(parts):
+            file.writelines(tensor.numpy().tobytes() for tensor in sample)
+        if not file.tell():
+            return []
+        file.flush()
+        fields = [("", torch.empty(0, dtype=each.dtype).numpy().dtype, each.shape) for each in inputs]
+        rows = np.memmap(file, np.dtype(fields), "r")
+    return _Lazy(len(rows), lambda index: tuple(torch.from_numpy(np.array(field)) for field in rows[index]))

@@ -1,0 +1,61 @@
+"""What every reader shares: limits, integrity checks, and turning a library's failure into a message."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from armc.errors import ArmcError, InputError
+
+MAX_MODEL_BYTES = 2 * 2**30
+MAX_NODES = 50_000
+MAX_INPUT_ELEMENTS = 2**28
+
+
+@contextmanager
+def blame_input(problem: str, remedy: str = "") -> Iterator[None]:
+    """Report any failure inside as bad input: parsers and the user's own code raise every kind of exception."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except ArmcError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+        line = lines[-1] if "TorchScript" in lines[0] else lines[0]
+        cause = re.split(r"\.(?: |$)", line.strip())[0][:300]
+        raise InputError(f"{problem} ({type(error).__name__}: {cause}). {remedy}".strip()) from error
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+
+
+def check_model_size(path: Path | str, size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise InputError(f"{path} holds {size / 2**30:.1f} GiB; the limit is {MAX_MODEL_BYTES / 2**30:g} GiB.")
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise InputError(f"The model has over {MAX_NODES:,} operations, which is the limit. Compile it in parts.")
+
+
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def records(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The entries of a PyTorch archive, by their names below its one top folder."""
+    return {entry.filename.split("/", 1)[-1]: entry for entry in archive.infolist()}
+
+
+def check_integrity(path: Path) -> None:
+    """PyTorch's own reader skips checksums, so it would take damaged weights for good ones."""
+    with zipfile.ZipFile(path) as archive:
+        if damaged := archive.testzip():
+            raise InputError(f"{path} is damaged: the checksum of {damaged} is wrong. Save or copy it again.")

@@ -1,0 +1,107 @@
+"""Eager modules to exported programs."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from armc.errors import InputError
+from armc.frontend.files import blame_input, check_model_size
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
+
+
+def cpu_float32(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        raise InputError("The model has tensors on the meta device, which hold no values. Load its weights first.")
+    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+
+
+def copy_for_inference(module: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU and in eval mode."""
+    check_model_size("The model", sum(parameter.nbytes for parameter in module.parameters()))
+    # Tensors that are plain attributes are missed by `to`, and `deepcopy` rejects computed ones, as of weight_norm.
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    memo: dict[int, Any] = {id(t): cpu_float32(t).clone() for t in attributes if isinstance(t, torch.Tensor)}
+    with blame_input("Cannot copy the model", "Pass torch.export.export(model.eval(), inputs) instead."):
+        module = copy.deepcopy(module, memo)._apply(cpu_float32)
+    with contextlib.suppress(NotImplementedError):  # an exported module has its mode in its graph
+        module.eval()
+    return module
+
+
+def export_module(module: nn.Module, call: Call) -> ExportedProgram:
+    """Export a private copy of the user's module."""
+    tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+    shapes = ", ".join(f"{list(t.shape)} {str(t.dtype).removeprefix('torch.')}" for t in tensors) or "no input"
+    remedy = "Give one --input-shape per input, with :int64 after it for indices."
+    with blame_input(f"The model does not run on {shapes}", remedy):
+        _warm_up(module, call)
+    remedy = "Rewrite that part of forward so that torch.export.export accepts it."
+    with blame_input("torch.export cannot capture the model", remedy):
+        return export(module, call)
+
+
+def export(module: nn.Module, call: Call) -> ExportedProgram:
+    # A failed export prints its partial graph. Separate copies keep one tensor given twice from becoming one input.
+    with contextlib.redirect_stderr(io.StringIO()):
+        return torch.export.export(module, *pytree.tree_map_only(torch.Tensor, torch.clone, call), strict=False)
+
+
+def _warm_up(module: nn.Module, call: Call) -> None:
+    """Run once, to fill caches and lazy layers, and refuse state in plain attributes, which export would drop."""
+    buffers = {name: b.clone() for name, b in module.named_buffers() if not nn.parameter.is_lazy(b)}
+
+    def run(change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, change, call)
+        with torch.no_grad(), torch.random.fork_rng([]):
+            outputs = _snapshot(module(*args, **kwargs))
+        for name, saved in buffers.items():
+            owner, _, leaf = name.rpartition(".")
+            if not _same([saved], [module.get_buffer(name)]):
+                setattr(module.get_submodule(owner), leaf, saved.clone())
+        return outputs
+
+    before = _attributes(module)
+    first = run(torch.clone)
+    after = _attributes(module)
+    if changed := [name for name, value in after.items() if not _same(value, before.get(name, []))]:
+        run(lambda tensor: tensor + 1 if tensor.is_floating_point() else torch.zeros_like(tensor))
+        repeats = _same(first, run(torch.clone))
+        later = _attributes(module)
+        drifting = [name for name in changed if not _same(after[name], later.get(name, []))]
+        if drifting or not repeats:
+            raise InputError(
+                f"The model keeps state between calls in {(drifting or changed)[0]}, which export would drop. "
+                "Register it with register_buffer and update it in place, or make it an input and an output."
+            )
+
+
+def _attributes(module: nn.Module) -> dict[str, list[Any]]:
+    bookkeeping = vars(nn.Module())
+    return {
+        f"{path}.{name}".lstrip("."): _snapshot(value)
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if name not in bookkeeping
+    }
+
+
+def _snapshot(value: Any) -> list[Any]:
+    leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | int | float)]
+    return [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+
+def _same(these: list[Any], those: list[Any]) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return torch.equal(a.nan_to_num(), b.nan_to_num())
+        return type(a) is type(b) and repr(a) == repr(b)
+
+    return len(these) == len(those) and all(map(same, these, those))

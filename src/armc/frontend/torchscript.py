@@ -1,0 +1,103 @@
+"""TorchScript files to modules that `torch.export` accepts."""
+
+import copy
+import io
+import re
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from armc.errors import InputError
+from armc.frontend.files import blame_input, check_integrity, records
+from armc.frontend.modules import Call, cpu_float32
+from armc.frontend.sources import Found
+
+aten = torch.ops.aten
+# What runs while the file loads, what reaches the file system, and operators from other libraries.
+_UNSAFE_CODE = re.compile(r"\b(?:__setstate__|save|from_file)\b|\bops\b(?!\.(?:aten|prim)\.)(?:\.\w+)*")
+_READS_VALUES = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default)
+_REMEDY = "Compile the Python model instead, as FILE.py:NAME with --weights."
+_CLASS_PATH = re.compile(r"__torch__(?:\.\w+)*")
+
+
+def is_torchscript(names: set[str]) -> bool:
+    return "constants.pkl" in names
+
+
+def load_torchscript(path: Path, trust: bool) -> Found:
+    check_integrity(path)
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if trust or not entry.filename.lower().endswith(".py"):
+                continue
+            if request := _UNSAFE_CODE.search(_CLASS_PATH.sub("", archive.read(entry).decode())):
+                raise InputError(
+                    f"{path} asks for {request[0]}, which could run code. Add --trust if you trust whoever made it."
+                )
+    module = torch.jit.load(io.BytesIO(path.read_bytes()), "cpu")
+    traced = dict(module._c._retrieve_traced_inputs().items())
+    return Found(module, tuple(traced["forward"]) if "forward" in traced else None)
+
+
+def unscript(module: torch.jit.ScriptModule, call: Call) -> fx.GraphModule:
+    """Record the operators that the module runs on inputs of these shapes."""
+    args, kwargs = call
+    if kwargs:
+        raise InputError("Give a TorchScript module its example inputs by position.")
+    if writes := module.inlined_graph.findAllNodes("prim::SetAttr"):
+        raise InputError(
+            f"The model keeps state between calls in {writes[0].s('name')}, which conversion would drop. "
+            "Register it with register_buffer and update it in place, or make it an input and an output."
+        )
+    problem = "The TorchScript module does not run on these inputs"
+    with blame_input(problem, "Check --input-shape."), torch.jit.optimized_execution(False), torch.no_grad():
+        module = copy.deepcopy(module)._apply(cpu_float32).eval()
+        reference = copy.deepcopy(module)
+        record = make_fx(lambda *inputs: module(*inputs), pre_dispatch=True, _error_on_data_dependent_ops=False)
+        recorded = record(*pytree.tree_map_only(torch.Tensor, torch.clone, args))
+        for buffer, initial in zip(module.buffers(), reference.buffers(), strict=True):
+            buffer.copy_(initial)
+        _tidy(recorded, module)
+        _check_agreement(copy.deepcopy(recorded), reference, args)
+    return recorded
+
+
+def _tidy(recorded: fx.GraphModule, module: torch.jit.ScriptModule) -> None:
+    """Give tensors their names back, restore the convolutions that tracing hides, and drop shape arithmetic."""
+    names = {tensor.data_ptr(): name for name, tensor in module.state_dict().items() if tensor.numel()}
+    varying: set[fx.Node] = set()
+    for node in recorded.graph.nodes:
+        if node.op == "placeholder" or (node.target is not aten.size.int and varying & set(node.all_input_nodes)):
+            varying.add(node)
+        if node.target in _READS_VALUES and node in varying:
+            raise InputError(f"The model's control flow or shapes depend on the values of its input. {_REMEDY}")
+        if node.op == "get_attr" and (name := names.get(getattr(recorded, node.target).data_ptr())):
+            tensor = getattr(recorded, node.target)
+            node.target = f"script_{name.replace('.', '_')}"
+            recorded.register_buffer(node.target, tensor.detach())
+        if node.target is aten._convolution.default:
+            x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = node.args[:9]
+            kind = "conv_transpose" if transposed else "conv"
+            rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
+            operator = getattr(aten, f"{kind}{len(stride)}d")
+            node.target = operator.input if transposed and len(stride) > 1 else operator.default
+            node.args = (x, weight, bias, stride, padding, *rest)
+    recorded.graph.eliminate_dead_code()
+    for name in recorded._buffers.keys() - {node.target for node in recorded.graph.nodes}:
+        delattr(recorded, name)
+    recorded.recompile()
+
+
+def _check_agreement(recorded: fx.GraphModule, module: torch.jit.ScriptModule, args: tuple[object, ...]) -> None:
+    """TorchScript can read values and keep lists in ways that no recording sees."""
+    for offset in (0, 1):
+        inputs = pytree.tree_map_only(torch.Tensor, lambda t, n=offset: t + n if t.is_floating_point() else t, args)
+        ours, theirs = (pytree.tree_leaves(each(*copy.deepcopy(inputs))) for each in (recorded, module))
+        try:
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
+        except AssertionError as error:
+            raise InputError(f"The model has state or branches that conversion would drop. {_REMEDY}") from error
