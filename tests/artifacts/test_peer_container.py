@@ -85,3 +85,16 @@ def test_describe_reads_the_peers_file(peer):
     assert [(t.dtype, tuple(t.shape)) for t in method.inputs] == [("float32", shape) for shape in INPUTS]
     assert method.delegates[0].target == "ethos-u55-128" and method.delegates[0].size in description.segments
     assert method.kernel_calls == 4
+
+
+def test_describe_reads_segments_and_named_data():
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+    from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
+
+    ours = convolution_build().pte
+    rewritten, store = deserialize_pte_binary(ours), NamedDataStore()
+    store.add_named_data("table", bytes(100), 16)
+    rewritten.named_data = store.get_named_data_store_output()
+    description = describe(bytes(serialize_pte_binary(rewritten, extract_delegate_segments=True)))
+    assert description.named_data == {"table": 100}
+    assert description.methods == describe(ours).methods

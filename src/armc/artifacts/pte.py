@@ -65,6 +65,7 @@ def write(program: Program) -> bytes:
     root: Fields = {
         ROOT.blobs: [{0: Vector("B", call.blob, ALIGNMENT)} for call in delegates],
         ROOT.plans: [plan],
+        ROOT.constants: [],  # ExecuTorch's Python tools need the empty lists
         ROOT.segments: [],
         ROOT.constant_segment: {1: Vector("Q", [0])},
     }
