@@ -1,15 +1,18 @@
 """`torch.export` archives, read without the paths by which `torch.export.load` runs a file's code."""
 
+import dataclasses
+import functools
 import json
 import re
 import types
+import typing
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._export.serde import serialize
+from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils._sympy import functions as shape_functions
 
@@ -82,7 +85,7 @@ def load_archive(path: Path, trust: bool, code: types.ModuleType | None) -> Expo
         stored_example = read("data/sample_inputs/model.pt")
 
     example = load_pickle(stored_example, trust=trust, code=code) if stored_example else None
-    graph = serialize._dict_to_dataclass(serialize.ExportedProgram, document)
+    graph = _typed(schema.ExportedProgram, document)
     program = serialize.ExportedProgramDeserializer().deserialize(graph, tensors[0], tensors[1])
     program._example_inputs = example
     return program
@@ -123,7 +126,7 @@ def _requests(item: Any, key: str = "", in_node: bool = False) -> Iterator[str]:
         if not _OPERATOR.fullmatch(item):
             yield f"a call to {item}"
     elif key == "expr_str":
-        bare = re.sub(r"Symbol\('\w+'|Float\('[-+.e\d]+'|, \w+=(?=True|False|\d)", "", item, flags=re.ASCII)
+        bare = re.sub(r"Symbol\('\w+'|Float\('[-+.e\d]+'|, \w+=(?=True|False|\d)", " ", item, flags=re.ASCII)
         if not set(re.findall(r"[^-\d(), ][^(), ]*", bare)) <= _SHAPE_WORDS:
             yield f"the shape expression {item!r}"
     elif key in ("name", "as_name", "forward_arg_names", "user_input_name"):
@@ -138,6 +141,26 @@ def _check_operators_exist(document: dict[str, Any], path: Path) -> None:
     for target in sorted({node["target"] for node in document["graph_module"]["graph"]["nodes"]}):
         if isinstance(resolve(target), str):
             raise InputError(f"{path} uses {target}, which torch lacks. Add --code FILE.py that registers it.")
+
+
+@functools.cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind, vars(schema))
+
+
+def _typed(kind: Any, item: Any) -> Any:
+    """JSON as torch's schema classes. Torch's own converter takes most of a load's time, resolving annotations."""
+    if not isinstance(item, dict | list):
+        return float(item) if kind is float else item
+    if type(None) in typing.get_args(kind):
+        return _typed(typing.get_args(kind)[0], item)
+    if isinstance(item, list):
+        return [_typed(typing.get_args(kind)[0], element) for element in item]
+    if not dataclasses.is_dataclass(kind):
+        return {key: _typed(typing.get_args(kind)[1], value) for key, value in item.items()}
+    known = _field_types(kind)
+    build: Any = getattr(kind, "create", kind)  # unions are made by `create`
+    return build(**{name: _typed(known[name], value) for name, value in item.items() if name in known})
 
 
 def _tensor(storage: bytearray, item: dict[str, Any]) -> torch.Tensor:

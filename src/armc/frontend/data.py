@@ -26,6 +26,7 @@ Sample = tuple[torch.Tensor, ...]
 Like = Sequence[tuple[tuple[int, ...], torch.dtype]]
 _LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
 _NO_OPTIONS = ImageOptions()
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def load_samples(path: Path, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
@@ -92,9 +93,10 @@ class _Input:
         """A view of `array` with one call's input at each index of its first axis."""
         if (calls := self._as_calls(array)) is not None:
             return calls
-        if len(self.shape) in (3, 4) and array.ndim >= 3:
-            moved = np.moveaxis(array, -3, -1) if channel_axis(self.shape) == -1 else np.moveaxis(array, -1, -3)
-            if channel_axis(self.shape) and (calls := self._as_calls(moved)) is not None:
+        axis = channel_axis(self.shape) or (-3 if len(self.shape) == 4 else None)
+        if axis and array.ndim >= 3:
+            moved = np.moveaxis(array, -1 if axis == -3 else -3, axis)
+            if moved.shape[-3:] == self.shape[-3:] and (calls := self._as_calls(moved)) is not None:
                 return calls
         raise InputError(
             f"{source} has shape {list(array.shape)}, but input {self.name} takes {list(self.shape)}. "
@@ -166,20 +168,19 @@ def _from_pictures(files: list[Path], inputs: list[_Input]) -> Sequence[Sample]:
 
 
 def _from_object(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
-    if isinstance(data, list | tuple):
-        one_array_per_input = len(inputs) > 1 and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)
-        if not one_array_per_input:
-            return _chain(len(data), lambda index: _from_stacks(data[index], inputs, f"{source}, item {index},"))
-    elif isinstance(data, Iterable | torch.utils.data.Dataset) and not isinstance(
-        data, torch.Tensor | np.ndarray | Mapping
-    ):
-        items: Any = data
-        return _spool((_from_stacks(item, inputs, f"{source}, item {i},") for i, item in enumerate(items)), inputs)
-    return _from_stacks(data, inputs, source)
+    is_list = isinstance(data, list | tuple)
+    one_array_per_input = is_list and len(inputs) > 1 and all(isinstance(item, _ARRAYS) for item in data)
+    is_series = isinstance(data, Iterable | torch.utils.data.Dataset) and not isinstance(data, (*_ARRAYS, Mapping))
+    if one_array_per_input or not is_series:
+        return _from_stacks(data, inputs, source)
+    if is_list:
+        return _chain(len(data), lambda index: _from_stacks(data[index], inputs, f"{source}[{index}]"))
+    return _spool((_from_stacks(item, inputs, f"{source}[{index}]") for index, item in enumerate(data)), inputs)
 
 
 def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
-    arrays = _assign(_named_arrays(data), [each.name for each in inputs], source)
+    with blame_input(f"{source} is not made of plain arrays"):
+        arrays = _assign(_named_arrays(data), [each.name for each in inputs], source)
     stacks = [(each, each.stack(array, source)) for each, array in zip(inputs, arrays, strict=True)]
     counts = [len(stack) for _, stack in stacks]
     if len(set(counts)) > 1:

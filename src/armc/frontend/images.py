@@ -25,7 +25,8 @@ class ImageOptions:
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
     """Where an input that can take pictures has its channels, counted from the end."""
-    return next((axis for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] in _MODES), None)
+    axes = [axis for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] in _MODES]
+    return min(axes, key=lambda axis: shape[axis] == 4, default=None)
 
 
 def normalize(pixels: np.ndarray, axis: int, options: ImageOptions, source: str) -> np.ndarray:

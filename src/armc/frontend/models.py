@@ -164,7 +164,7 @@ def _choose_call(found: Found, call: Call | None, shapes: Sequence[Shape], notes
     if call and len(shapes) in (0, len(tensors)):
         pairs = list(zip(shapes, tensors, strict=False))
         if all(shape.sizes == tensor.shape and shape.dtype in (None, tensor.dtype) for shape, tensor in pairs):
-            return call, True
+            return call, found.example_is_real
         made = (Shape(s.sizes, s.dtype or tensor.dtype).make_example(i) for i, (s, tensor) in enumerate(pairs))
         return pytree.tree_map_only(torch.Tensor, lambda _: next(made), call), False
     if not shapes and found.shapes:

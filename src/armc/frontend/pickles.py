@@ -45,7 +45,9 @@ _PLAIN_DATA: dict[str, Any] = {
     "types.SimpleNamespace": types.SimpleNamespace,
     "functools.partial": functools.partial,
     "builtins.getattr": _torch_activation,
-    "torch._VariableFunctionsClass": _TORCH_FUNCTIONS,
+    "torch._C._VariableFunctionsClass": _TORCH_FUNCTIONS,
+    "torch.jit._pickle.restore_type_tag": lambda value, _: value,
+    "torch.jit._pickle.build_tensorlist": list,
     "numpy.dtype": np.dtype,
     "numpy.ndarray": object(),  # only ever an argument of _reconstruct; its constructor can wrap raw memory
     **{f"builtins.{kind.__name__}": kind for kind in (bytes, dict, frozenset, list, range, slice)},
@@ -61,16 +63,17 @@ def load_pickle(
     *,
     trust: bool = False,
     code: types.ModuleType | None = None,
+    device: str = "cpu",
     remedy: str = "Add --trust if you trust whoever made it.",
 ) -> Any:
-    """Unpickle onto the CPU. `code` is the user's source, which may define classes that the file names."""
+    """`code` is the user's source, which may define classes that the file names."""
     source: Any = io.BytesIO(file) if isinstance(file, bytes) else file
     label = "The archive" if isinstance(file, bytes) else str(file)
     mapped = isinstance(file, Path) and is_zip(file)
     if mapped:
         check_integrity(source)
     if trust:
-        return torch.load(source, "cpu", _trusting_pickle(label, code), weights_only=False, mmap=mapped)
+        return torch.load(source, device, _trusting_pickle(label, code), weights_only=False, mmap=mapped)
 
     requested = _requested_globals(file) - _get_allowed_globals().keys()
     found = {name: _resolve(name, code) for name in sorted(requested)}
@@ -91,7 +94,7 @@ def load_pickle(
     allowed += [(kind, f"\n{index}") for index, kind in enumerate(built)]
     with torch.serialization.safe_globals(allowed):
         try:
-            return torch.load(source, "cpu", weights_only=True, mmap=mapped)
+            return torch.load(source, device, weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise InputError(f"{label} is damaged or holds more than the restricted loader reads. {remedy}") from error
 
@@ -137,7 +140,9 @@ def _from_users_code(module: str, name: str, code: types.ModuleType | None) -> A
 def _without_constructor(kind: type) -> type:
     """A stand-in that gives a blank `kind`. A constructor run with the file's arguments could open other files."""
 
-    def blank(_: type) -> object:
+    def blank(_: type, *arguments: object) -> object:
+        if arguments:
+            raise pickle.UnpicklingError(f"a call to {kind.__name__}")
         return object.__new__(kind)
 
     return type(kind.__name__, (), {"__new__": blank})

@@ -28,6 +28,7 @@ class Found:
 
     model: nn.Module | ExportedProgram
     example: Any = None
+    example_is_real: bool = True
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     image: ImageOptions | None = None
     notes: list[str] = field(default_factory=list)
@@ -172,7 +173,7 @@ def load_weights(module: nn.Module, path: Path, trust: bool, code: types.ModuleT
     if problems := _mismatches(expected, state):
         raise InputError(f"{path} does not fit the model: {'; '.join(problems)}. Give --weights for this architecture.")
     with blame_input(f"{path} does not fit the model"):
-        module.load_state_dict(state, strict=False)
+        module.float().load_state_dict(state, strict=False)
     return notes
 
 

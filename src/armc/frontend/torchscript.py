@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -14,6 +15,8 @@ from torch.utils import _pytree as pytree
 from armc.errors import InputError
 from armc.frontend.files import blame_input, check_integrity, records
 from armc.frontend.modules import Call, cpu_float32
+from armc.frontend.pickles import load_pickle
+from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 
 aten = torch.ops.aten
@@ -38,9 +41,21 @@ def load_torchscript(path: Path, trust: bool) -> Found:
                 raise InputError(
                     f"{path} asks for {request[0]}, which could run code. Add --trust if you trust whoever made it."
                 )
-    module = torch.jit.load(io.BytesIO(path.read_bytes()), "cpu")
-    traced = dict(module._c._retrieve_traced_inputs().items())
-    return Found(module, tuple(traced["forward"]) if "forward" in traced else None)
+        example = _traced_inputs(archive, trust)
+    return Found(torch.jit.load(io.BytesIO(path.read_bytes()), "cpu"), example, example_is_real=False)
+
+
+def _traced_inputs(archive: zipfile.ZipFile, trust: bool) -> tuple[object, ...] | None:
+    """Inputs like those traced. Under other names, their records are a `torch.save` file with no values in it."""
+    entries, renamed = records(archive), io.BytesIO()
+    if "traced_inputs.pkl" not in entries:
+        return None
+    with zipfile.ZipFile(renamed, "w") as saved:
+        saved.writestr("inputs/version", "3")
+        for name in (name for name in entries if name.startswith("traced_inputs")):
+            saved.writestr(name.replace("traced_inputs", "inputs/data"), archive.read(entries[name]))
+    inputs = tuple(load_pickle(renamed.getvalue(), trust=trust, device="meta").get("forward", ()))
+    return pytree.tree_map_only(torch.Tensor, lambda t: Shape(t.shape, t.dtype).make_example(0), inputs) or None
 
 
 def unscript(module: torch.jit.ScriptModule, call: Call) -> fx.GraphModule:
@@ -48,7 +63,8 @@ def unscript(module: torch.jit.ScriptModule, call: Call) -> fx.GraphModule:
     args, kwargs = call
     if kwargs:
         raise InputError("Give a TorchScript module its example inputs by position.")
-    if writes := module.inlined_graph.findAllNodes("prim::SetAttr"):
+    graph: Any = module.inlined_graph  # its nodes are valid only while it is held
+    if writes := graph.findAllNodes("prim::SetAttr"):
         raise InputError(
             f"The model keeps state between calls in {writes[0].s('name')}, which conversion would drop. "
             "Register it with register_buffer and update it in place, or make it an input and an output."
@@ -94,8 +110,7 @@ def _tidy(recorded: fx.GraphModule, module: torch.jit.ScriptModule) -> None:
 
 def _check_agreement(recorded: fx.GraphModule, module: torch.jit.ScriptModule, args: tuple[object, ...]) -> None:
     """TorchScript can read values and keep lists in ways that no recording sees."""
-    for offset in (0, 1):
-        inputs = pytree.tree_map_only(torch.Tensor, lambda t, n=offset: t + n if t.is_floating_point() else t, args)
+    for inputs in (args, pytree.tree_map_only(torch.Tensor, lambda t: t + 1 if t.is_floating_point() else t, args)):
         ours, theirs = (pytree.tree_leaves(each(*copy.deepcopy(inputs))) for each in (recorded, module))
         try:
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
