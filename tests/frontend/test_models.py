@@ -277,6 +277,7 @@ def test_size_limits(tmp_path):
         load_model(made.whole_module(tmp_path).source, input_shapes=["1,3,99999,99999"])
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")
 def test_archives_read_as_torch_reads_them(tmp_path):
     class Varied(nn.Module):
         def __init__(self):

@@ -1,6 +1,5 @@
 """`torch.export` archives, read without the paths by which `torch.export.load` runs a file's code."""
 
-import dataclasses
 import functools
 import json
 import re
@@ -156,7 +155,7 @@ def _typed(kind: Any, item: Any) -> Any:
         return _typed(typing.get_args(kind)[0], item)
     if isinstance(item, list):
         return [_typed(typing.get_args(kind)[0], element) for element in item]
-    if not dataclasses.is_dataclass(kind):
+    if typing.get_origin(kind) is dict:
         return {key: _typed(typing.get_args(kind)[1], value) for key, value in item.items()}
     known = _field_types(kind)
     build: Any = getattr(kind, "create", kind)  # unions are made by `create`

@@ -55,8 +55,8 @@ def export(module: nn.Module, call: Call) -> ExportedProgram:
 
 
 def _warm_up(module: nn.Module, call: Call) -> None:
-    """Run once, to fill caches and lazy layers, and refuse state in plain attributes, which export would drop."""
-    buffers = {name: b.clone() for name, b in module.named_buffers() if not nn.parameter.is_lazy(b)}
+    """Run once, to fill caches, and refuse state in plain attributes, which export would drop."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
 
     def run(change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
         args, kwargs = pytree.tree_map_only(torch.Tensor, change, call)
