@@ -44,12 +44,12 @@ def working(quiet: bool) -> Iterator[Callable[[str], None]]:
         from rich.live import Live
         from rich.spinner import Spinner
 
-        spinner = Spinner("dots", style="cyan")
-        stack.enter_context(
-            Live(spinner, console=terminal, transient=True, redirect_stdout=False, redirect_stderr=False)
+        live = Live(
+            console=terminal, transient=True, refresh_per_second=10, redirect_stdout=False, redirect_stderr=False
         )
+        stack.enter_context(live)
         terminal.show_cursor()  # a signal would leave it hidden
-        yield lambda step: spinner.update(text=plain(step))
+        yield lambda step: live.update(Spinner("dots", plain(step), style="cyan"), refresh=True)
 
 
 def show(*parts: RenderableType, on_stderr: bool = False) -> None:

@@ -4,18 +4,20 @@ import os
 import pkgutil
 import runpy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError, model_validator
 
-from armc.artifacts.manifest import Manifest
 from armc.config_files import CONFIGS, Document, Keys, nearest, read_yaml
 from armc.errors import InputError
 from armc.pipeline.catalog import builtin_passes
 from armc.registry import STAGES, Pass, Stage, pass_name
+
+if TYPE_CHECKING:
+    from armc.artifacts.manifest import Manifest
 
 
 class Quantization(BaseModel):
@@ -94,7 +96,7 @@ def load_profile(name_or_path: str | Path, default: str = "tosa-int") -> Profile
     return _read(path, default, ())
 
 
-def saved_profile(profile: Profile, manifest: Manifest, folder: Path = Path()) -> str:
+def saved_profile(profile: Profile, manifest: "Manifest", folder: Path = Path()) -> str:
     """The YAML, for a file in `folder`, that extends nothing and repeats the precision choices of a build."""
     quantization = profile.quantization.model_dump(exclude_defaults=True)
     if manifest.quantization:
@@ -115,8 +117,13 @@ def _no_such_profile(name: str) -> str:
     return f"'{name}' is neither a file nor a built-in profile; {nearest(name, builtin_profiles())}"
 
 
+@cache
+def _builtin_document(path: Path) -> Document[ProfileFile]:
+    return read_yaml(path, ProfileFile)
+
+
 def _read(path: Path, default: str, extended_by: tuple[Path, ...]) -> Profile:
-    document = read_yaml(path, ProfileFile)
+    document = _builtin_document(path) if path.parent == CONFIGS else read_yaml(path, ProfileFile)
     file = document.value
     base = _base(document, default, (*extended_by, path.resolve()))
     stages = base.stages | _listed(document, "stages", file.stages)

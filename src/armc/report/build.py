@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from armc.artifacts.manifest import Estimate, Manifest, Quantization, TensorSpec
+from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
 from armc.report.layout import number, plain, section, size, some, whole, wrapped
 
 _BAR_WIDTH = 8
@@ -26,15 +26,15 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
         _tensors(manifest),
         _layers(manifest) if layers else Group(),
         section("On the CPU", [whole(), wrapped()], _cpu_rows(manifest)),
-        section("Cost", [whole(), number(), wrapped(style="dim")], _cost_rows(manifest.estimate)),
+        section("Cost", [whole(), number(), wrapped(style="dim")], _cost_rows(manifest)),
         section("Precision", [whole(), wrapped()], _precision_rows(manifest.quantization)),
         _errors(manifest),
         section("Notes", [wrapped(style="yellow")], ([note] for note in manifest.notes)),
     )
 
 
-def _cost_rows(estimate: Estimate | None) -> Iterator[tuple[str, str, str]]:
-    if estimate is None:
+def _cost_rows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
+    if (estimate := manifest.estimate) is None:
         return
     yield "Cycles", f"{estimate.cycles:,}", f"Vela's estimate, for {estimate.macs:,} MACs"
     if estimate.clock_hz:
@@ -43,7 +43,8 @@ def _cost_rows(estimate: Estimate | None) -> Iterator[tuple[str, str, str]]:
     parts["runtime"] = estimate.runtime
     label = "RAM" if estimate.fast_scratch else "SRAM"
     yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
-    yield "Flash", size(estimate.flash), "the whole .pte"
+    placement = ", which Sram_Only expects in SRAM too" if manifest.memory_mode == "Sram_Only" else ""
+    yield "Flash", size(estimate.flash), f"the whole .pte{placement}"
 
 
 def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:
