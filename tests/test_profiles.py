@@ -92,6 +92,7 @@ def test_a_users_pass_comes_from_a_module(load, tmp_path, monkeypatch):
     ("text", "line", "message"),
     [
         ("format: 1\ndisabel: []", 2, "did you mean 'disable'"),
+        ("", 1, "is empty"),
         ("format: 2", 1, "format"),
         ("extends: u58", 1, "did you mean 'u[58]5'"),
         ("extends: profile.yaml", 1, "leads back to this profile"),

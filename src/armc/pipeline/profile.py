@@ -124,6 +124,8 @@ def _builtin_document(path: Path) -> Document[ProfileFile]:
 
 def _read(path: Path, default: str, extended_by: tuple[Path, ...]) -> Profile:
     document = _builtin_document(path) if path.parent == CONFIGS else read_yaml(path, ProfileFile)
+    if document.root is None:
+        raise document.error((), "the profile is empty; leave out --profile to use the target's own")
     file = document.value
     base = _base(document, default, (*extended_by, path.resolve()))
     stages = base.stages | _listed(document, "stages", file.stages)

@@ -20,7 +20,8 @@ _DATA = {
 def build_report(manifest: Manifest, layers: bool = False) -> Group:
     setup = [manifest.board, manifest.system_config, manifest.memory_mode, f"profile {manifest.profile}"]
     return Group(
-        plain(manifest.target, "bold cyan") + plain("  " + ", ".join(filter(None, setup)) + "\n", "not bold default"),
+        plain(manifest.target, "bold cyan")
+        + plain("  " + ", ".join(dict.fromkeys(filter(None, setup))) + "\n", "not bold default"),
         _passes("Decompositions", manifest, decompositions=True),
         _passes("Other passes", manifest, decompositions=False),
         _tensors(manifest),
@@ -104,7 +105,7 @@ def _precision_rows(quantization: Quantization | None) -> Iterator[tuple[str, st
     if quantization.data in _DATA:
         plural = "" if quantization.samples == 1 else "s"
         yield "Ranges", f"{_DATA[quantization.data]}, {quantization.samples} sample{plural}"
-    yield "16-bit tensors", some(quantization.wide_tensors, 5) or "none"
+    yield "16-bit tensors", some(quantization.wide_tensors, 44) or "none"
     if quantization.weight_bits is not None:
         yield "Weights", f"{quantization.weight_bits:.1f} bits of entropy each"
 

@@ -1,6 +1,7 @@
 """The look that all of armc's output shares."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import IO
 
 from rich.console import Console, Group, RenderableType
@@ -48,7 +49,9 @@ def size(count: int) -> str:
     return f"{count / 1024:.1f} KiB" if count < 1024**2 else f"{count / 1024**2:.2f} MiB"
 
 
-def some(names: Iterable[str], limit: int = 3) -> str:
+def some(names: Iterable[str], width: int = 32) -> str:
+    """The first names, as many as fit in `width` columns, and a count of the rest."""
     distinct = [name for name in dict.fromkeys(names) if name]
+    limit = max(1, sum(end <= width + 2 for end in accumulate(len(name) + 2 for name in distinct)))
     more = f" and {len(distinct) - limit} more" if len(distinct) > limit else ""
     return ", ".join(distinct[:limit]) + more
