@@ -165,6 +165,6 @@ def test_the_profile_and_the_pass_in_the_docs_work():
     page = (ROOT / "docs" / "profiles.md").read_text()
     for language, name in (("yaml", "mine.yaml"), ("python", "my_passes.py")):
         Path(name).write_text(page.split(f"```{language}")[1].split("```")[0])
-    Path("soft.py").write_text("import torch\nmodel = torch.nn.Softplus()\n")
+    Path("soft.py").write_text("import torch\nmodel = torch.nn.Sequential()\nmodel.classifier = torch.nn.Softplus()\n")
     manifest = armc("compile", "soft.py", "--input-shape", "1,4", "-t", "tosa-int", "--profile", "mine.yaml", "--json")
     assert "decompose-softplus-plainly" in [applied["name"] for applied in manifest.json()["passes"]]
