@@ -46,3 +46,8 @@ class Tally:
 
     def record(self, applied: Pass, origin: Origin) -> None:
         self.layers[applied.name, applied.stage].append(origin.layer)
+
+    def copy(self) -> "Tally":
+        twin = Tally()
+        twin.layers.update({key: list(layers) for key, layers in self.layers.items()})
+        return twin

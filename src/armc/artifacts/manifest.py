@@ -81,6 +81,7 @@ class Quantization(BaseModel):
     samples: int
     held_out: int  # samples that were not fitted to, on which `errors` is measured
     wide_tensors: list[str]  # given 16 bits
+    coarseness: float | None = None  # of the weights' steps
     weight_bits: float | None  # entropy per weight
 
 

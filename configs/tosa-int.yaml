@@ -1,0 +1,13 @@
+# TOSA in integers, for any hardware.
+format: 1
+extends: tosa-fp
+add:
+  fuse:
+    - normalize-after-matmul
+    - affine-to-depthwise
+    - fuse-tables
+  quantize:
+    - equalize-channels
+    - clip-ranges
+    - compensate-rounding
+    - widen-tensors

@@ -1,0 +1,12 @@
+# Ethos-U55: as the U85, and what it lacks is emulated.
+format: 1
+extends: u85
+add:
+  npu:
+    - bools-to-integers
+    - repeat-pixels
+    - bilinear-to-depthwise
+    - reverse-by-width
+    - reduce-by-halves
+    - argmax-by-ranks
+    - gather-by-arithmetic

@@ -1,0 +1,16 @@
+# Ethos-U85.
+format: 1
+extends: tosa-int
+add:
+  quantize:
+    - coarsen-weights
+  npu:
+    - avoid-pooling-unit
+    - multiply-by-depthwise
+    - stage-constants
+    - reduce-across-pixels
+    - pad-by-concat
+    - reduce-strides
+    - reduce-dilations
+    - fill-mac-array
+    - shuffle-by-concat

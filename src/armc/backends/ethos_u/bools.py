@@ -1,0 +1,80 @@
+"""The U55 and U65 have no bool, no comparison and no SELECT. Here a bool is an 8-bit 0 or 1, in the same byte."""
+
+import torch
+
+from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.registry import rewrites
+from armc.tosa.ir import Encoding, Value
+
+_FLAG = Encoding(torch.int8)
+_TESTS = {"EQUAL": torch.eq, "GREATER": torch.gt, "GREATER_EQUAL": torch.ge}
+
+
+@rewrites("npu")
+def bools_to_integers(g: NpuRewriter, value: Value) -> Value | None:
+    """comparisons, logic and SELECT -> integer arithmetic on 0 and 1"""
+    for x in value.inputs:
+        if x.op == "INPUT" and x.dtype is torch.bool:
+            x.encoding = _FLAG
+    if value.op == "SELECT":
+        return _select(g, *value.inputs)
+    if value.op == "CAST" and value.inputs[0].dtype is value.dtype is torch.int8:
+        return g.relabel(value.inputs[0], value.encoding)
+    if value.dtype is not torch.bool:
+        return None
+    if value.is_constant:
+        return g.constant(value.data.to(torch.int8))
+    if value.op in _TESTS:
+        return _test(g, _difference(g, *value.inputs), _TESTS[value.op](torch.arange(-128, 128), 0))
+    if value.op in ("CAST", "LOGICAL_NOT"):
+        return _test(g, value.inputs[0], (torch.arange(-128, 128) != 0) ^ (value.op == "LOGICAL_NOT"))
+    if value.op.startswith("LOGICAL"):
+        op = {"LOGICAL_AND": "MINIMUM", "LOGICAL_OR": "MAXIMUM", "LOGICAL_XOR": "SUB"}[value.op]
+        result = g.rescale(g.elementwise(op, *map(g.widen, value.inputs)), 1, _FLAG)
+        return _test(g, result, torch.arange(-128, 128) != 0) if op == "SUB" else result
+    attrs = {key: attr.to(torch.int8) if key == "pad_const" else attr for key, attr in value.attrs.items()}
+    return g.emit(value.op, value.inputs, value.shape, _FLAG, **attrs)
+
+
+def _test(g: NpuRewriter, x: Value, truth: torch.Tensor) -> Value:
+    return g.table(x, truth.to(torch.int8), _FLAG)
+
+
+def _difference(g: NpuRewriter, a: Value, b: Value) -> Value:
+    """An 8-bit value with the sign of a - b."""
+    if all(x.op == "RESCALE" and x.inputs[0].dtype is not torch.int32 for x in (a, b)):
+        return g.rescale(g.elementwise("SUB", a, b), 1, _FLAG)
+    # The difference of the halves cannot overflow, and where they are equal the last bits decide.
+    halves = [g.elementwise("ARITHMETIC_RIGHT_SHIFT", x, 1) for x in (a, b)]
+    last_bits = [g.elementwise("SUB", x, g.elementwise("ADD", h, h)) for x, h in zip((a, b), halves, strict=True)]
+    coarse = g.elementwise("MUL", g.clamp(g.elementwise("SUB", *halves), -1, 1), 2)
+    return g.rescale(g.elementwise("ADD", coarse, g.elementwise("SUB", *last_bits)), 1, _FLAG)
+
+
+def _select(g: NpuRewriter, condition: Value, a: Value, b: Value) -> Value:
+    """min(a, ceiling) and min(b, the opposite ceiling) are each the chosen value or the lowest one."""
+    lowest, highest = a.encoding.limits
+    if a.dtype is torch.int32:
+        flags = g.widen(condition)
+        return g.elementwise(
+            "ADD", g.elementwise("MUL", a, flags), g.elementwise("MUL", b, g.elementwise("SUB", 1, flags))
+        )
+    bare = Encoding(a.dtype)
+
+    def by_flag(if_set: int, if_clear: int) -> Value:
+        entries = torch.where(torch.arange(-128, 128) != 0, if_set, if_clear)
+        if a.dtype is torch.int8:
+            return g.table(condition, entries.to(torch.int8), bare)
+        knots = torch.where(torch.arange(-256, 257) != 0, if_set, if_clear).to(torch.int16)
+        knots[257:259] = torch.tensor(
+            [(2 * if_clear + if_set) // 3, (if_clear + 2 * if_set) // 3]
+        )  # a slope fits 16 bits
+        return g.table(g.rescale(condition, 3 * 128, bare), knots.where(torch.arange(513) >= 256, if_clear), bare)
+
+    def extreme(op: str, x: Value, y: Value) -> Value:
+        return g.rescale(g.elementwise(op, g.widen(g.relabel(x, bare)), g.widen(g.relabel(y, bare))), 1, bare)
+
+    if all(x.is_constant and x.size == 1 for x in (a, b)):
+        return g.relabel(by_flag(int(a.data), int(b.data)), a.encoding)
+    parts = extreme("MINIMUM", a, by_flag(highest, lowest)), extreme("MINIMUM", b, by_flag(lowest, highest))
+    return g.relabel(extreme("MAXIMUM", *parts), a.encoding)

@@ -1,0 +1,113 @@
+"""Elementwise operators and reductions in the forms that take the fewest cycles."""
+
+import math
+
+import torch
+
+from armc.backends.ethos_u.rewriter import Form, NpuRewriter
+from armc.registry import rewrites
+from armc.tosa.builder import factors_of
+from armc.tosa.convolution import Convolution
+from armc.tosa.executor import ELEMENTWISE
+from armc.tosa.ir import Encoding, Value
+
+_NARROW = (torch.int8, torch.int16)
+_WORTH_A_PASS = 512  # elements
+
+
+def _is_widened(x: Value) -> bool:
+    return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in _NARROW
+
+
+def _through_output_unit(g: NpuRewriter, x: Value, factor: float | torch.Tensor, encoding: Encoding) -> Value:
+    one = g.constant(torch.ones([1] * len(x.shape), dtype=x.dtype))
+    return g.rescale(g.elementwise("MUL", g.widen(x), g.widen(one)), factor, encoding)
+
+
+@rewrites("npu", "RESCALE", "CLAMP", "TABLE")
+def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
+    """a RESCALE, CLAMP or TABLE with no operator to fuse into -> the same on x * 1"""
+    # Vela runs these alone as 1x1 pooling, which is slower than the elementwise unit and cannot be chained.
+    (x,) = value.inputs
+    if x.dtype not in _NARROW or x.size < _WORTH_A_PASS:
+        return None
+    if value.op == "RESCALE":
+        is_plain = value.dtype in _NARROW and not value.attrs["per_channel"]
+        return _through_output_unit(g, x, factors_of(value), value.encoding) if is_plain else None
+    source = x
+    while g.private(source, "RESHAPE", "TRANSPOSE", "CLAMP", "TABLE"):
+        source = source.inputs[0]
+    if g.private(source, "RESCALE") and source.inputs[0].op != "TABLE" or g.private(source, "MAX_POOL2D", "REDUCE_MAX"):
+        return None
+    return g.repeat(value, _through_output_unit(g, x, 1, x.encoding))
+
+
+@rewrites("npu", "RESCALE")
+def multiply_by_depthwise(g: NpuRewriter, value: Value) -> Value | None:
+    """MUL by a constant per channel -> a 1x1 depthwise convolution"""
+    # The elementwise unit fetches a broadcast constant from flash again for every block; weights are read once.
+    (product,) = value.inputs
+    if not g.private(product, "MUL") or not all(map(_is_widened, product.inputs)) or value.dtype not in _NARROW:
+        return None
+    x, gains = (operand.inputs[0] for operand in product.inputs)
+    if not gains.is_constant or len(x.shape) != 4 or not 1 < gains.size == gains.shape[3] == x.shape[3] < x.size / 8:
+        return None
+    weight = gains.data.flatten().long() - gains.encoding.zero_point
+    if (
+        x.dtype is not torch.int8
+        or weight.min() < -128
+        or weight.max() > 127
+        or any(factors_of(w) != 1 for w in product.inputs)
+    ):
+        return None
+    factors, bias = factors_of(value).expand(len(weight)), torch.zeros_like(weight)
+    return Convolution(weight.to(torch.int8).reshape(-1, 1, 1, 1), bias, factors, value.encoding, depthwise=True).build(
+        g, x
+    )
+
+
+@rewrites("npu", *(ELEMENTWISE - {"RESCALE", "CLAMP", "TABLE", "CAST", "IDENTITY"}))
+def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
+    """a constant operand in slow memory -> a copy of it in SRAM"""
+    # The elementwise unit reads in short bursts, and a broadcast operand again and again; a copy reads once, in long ones.
+    if g.target.weight_bytes_per_cycle >= 2:
+        return None
+
+    def staged(x: Value) -> Value:
+        if _is_widened(x):
+            return x if (source := staged(x.inputs[0])) is x.inputs[0] else g.repeat(x, source)
+        if not x.is_constant or x.size == 1 or value.size < 64:
+            return x
+        half = next(axis for axis, length in enumerate(x.shape) if length > 1)
+        pieces = (
+            g.narrow(x, half, 0, x.shape[half] // 2),
+            g.narrow(x, half, x.shape[half] // 2, (x.shape[half] + 1) // 2),
+        )
+        return Value("CONCAT", pieces, x.shape, x.encoding, {"axis": half}, g.origin)
+
+    inputs = tuple(map(staged, value.inputs))
+    return None if inputs == value.inputs else g.repeat(value, *inputs)
+
+
+@rewrites("npu", "REDUCE_MAX")
+def reduce_across_pixels(g: NpuRewriter, value: Value) -> Value | None:
+    """REDUCE_MAX of the channels -> MAXIMUM of halves, TRANSPOSE, REDUCE_MAX of the width"""
+    # The pooling unit works on 8 channels at a time, and reducing the channels leaves it one.
+    (x,), axis = value.inputs, value.attrs["axis"]
+    rows, length = math.prod(x.shape[:axis]), x.shape[axis]
+    if rows * length != x.size or rows < 8 or length < 4 or x.dtype not in _NARROW or rows > 65536:
+        return None
+
+    def form(halvings: int) -> Form:
+        def reduce(x: Value) -> Value:
+            for _ in range(halvings):
+                half = math.ceil(x.shape[axis] / 2)
+                parts = (g.widen(g.narrow(x, axis, start, half)) for start in (0, x.shape[axis] - half))
+                x = g.rescale(g.elementwise("MAXIMUM", *parts), 1, x.encoding)
+            columns = g.reshape(g.shuffle(x, (rows, x.shape[axis]), (1, 0)), (1, 1, -1, rows))
+            return g.reduce("REDUCE_MAX", columns, 2)
+
+        return reduce
+
+    forms = [form(halvings) for halvings in range(4) if halvings == 0 or length >> halvings >= 12]
+    return forms[g.cheapest(value.op, x, forms) if len(forms) > 1 else 0](x)

@@ -1,0 +1,48 @@
+"""What an NPU pass gets: a rewriter that knows the target, and can ask Vela what a form costs."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from armc.backends.ethos_u.targets import Target
+from armc.backends.ethos_u.vela import Compiled, Vela, VelaError
+from armc.tosa.driver import Rewriter
+from armc.tosa.flatbuffer import serialize
+from armc.tosa.ir import Graph, Value
+
+Form = Callable[[Value], Value]
+
+_FLASH_CYCLES = 0.25  # what a byte of flash counts for
+_MIN_GAIN = 0.95
+
+
+class NpuRewriter(Rewriter):
+    def __init__(self, graph: Graph, target: Target, vela: Vela, reshapes: bool = True) -> None:
+        super().__init__(graph)
+        self.target, self.vela = target, vela
+        self.reshapes = reshapes  # whether to buy cycles with a RESHAPE, which stops cascading and so can cost SRAM
+        self.bought: list[int] = []  # the bytes of the tensors so reshaped
+        self._choices: dict[object, int] = {}
+
+    def cheapest(self, key: object, x: Value, forms: Sequence[Form]) -> int:
+        """Which of some ways to compute one thing from `x` costs least. The first wins unless another is clearly better.
+
+        `key` is what the answer depends on, so that like layers are priced once.
+        """
+        if (key := (key, x.shape, x.dtype)) not in self._choices:
+            jobs = [self._submit(form, x) for form in forms]
+            costs = [_cost(job) / (_MIN_GAIN if index else 1) for index, job in enumerate(jobs)]
+            self._choices[key] = costs.index(min(costs))
+        return self._choices[key]
+
+    def _submit(self, form: Form, x: Value) -> Future[Compiled]:
+        stand_in = self.input(x.shape, x.encoding)
+        return self.vela.submit(serialize(Graph([stand_in], [form(stand_in)])).content, {})
+
+
+def _cost(job: Future[Compiled]) -> float:
+    try:
+        compiled = job.result()
+    except VelaError:
+        return math.inf
+    return compiled.cycles + _FLASH_CYCLES * (len(compiled.weights) + len(compiled.command_stream))

@@ -1,0 +1,123 @@
+"""Chooses among the forms of a graph and among Vela's schedules, with Vela's estimate as the cost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from armc.backends.ethos_u.vela import Compiled, Scheduler, Vela, VelaError
+from armc.errors import Refusal, UnsupportedError
+from armc.tosa.builder import Builder
+from armc.tosa.flatbuffer import Serialized, serialize
+from armc.tosa.ir import Graph, Value
+
+_KNEE = 1.04  # the cycles that a smaller schedule may take, relative to the fastest
+_BUDGET_BYTES = 24 << 20  # of TOSA that Vela compiles in one search; its time goes with the weights
+
+
+@dataclass(frozen=True)
+class Goal:
+    optimize: str = "balanced"
+    max_sram: float = math.inf  # of scratch alone
+    max_flash: float = math.inf  # of the command stream and weights alone
+    max_cycles: float = math.inf
+
+
+@dataclass(frozen=True)
+class Candidate:
+    form: int
+    tosa: Serialized
+    compiled: Compiled
+    sram: int
+
+    @property
+    def cycles(self) -> int:
+        return self.compiled.cycles
+
+    @property
+    def flash(self) -> int:
+        return len(self.compiled.command_stream) + len(self.compiled.weights)
+
+
+def _best(candidates: Sequence[Candidate], goal: Goal) -> Candidate:
+    def excess(c: Candidate) -> float:
+        limits = (c.sram, goal.max_sram), (c.flash, goal.max_flash), (c.cycles, goal.max_cycles)
+        return math.prod(max(used / max(limit, 1), 1) for used, limit in limits)
+
+    least = min(map(excess, candidates))
+    fitting = [c for c in candidates if excess(c) == least]
+    slack = {"speed": 1, "balanced": _KNEE, "size": math.inf}[goal.optimize]
+    quick = [c for c in fitting if c.cycles <= slack * max(min(c.cycles for c in fitting), 1)]
+    # Among schedules of nearly equal size, the faster one.
+    smallest = min(c.sram for c in quick) * (1.01 if goal.optimize == "balanced" else 1)
+    return min((c for c in quick if c.sram <= smallest), key=lambda c: (c.cycles, c.flash))
+
+
+def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> Candidate:
+    """The work depends on the graphs alone, never on a clock, so the result is repeatable."""
+    files = [serialize(graph) for graph in forms]
+    candidates: list[Candidate] = []
+    tried: set[tuple[int, int]] = set()
+
+    def attempt(jobs: Sequence[tuple[int, Scheduler]]) -> None:
+        futures = [(form, vela.submit(files[form].content, scheduler)) for form, scheduler in jobs]
+        for form, future in futures:
+            try:
+                compiled = future.result()
+            except VelaError as error:
+                failures.append(error)
+            else:
+                sram = compiled.fast_scratch if vela.target.dedicated_sram else compiled.scratch
+                candidates.append(Candidate(form, files[form], compiled, sram))
+
+    failures: list[VelaError] = []
+    attempt([(form, {"optimize": aim}) for form in range(len(forms)) for aim in ("Performance", "Size")])
+    if not candidates:
+        raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
+    weight = len(files[0].content) + 2000 * len(files[0].operators)
+    for _ in range(min(max(_BUDGET_BYTES // weight // 2 - len(forms), 1), rounds)):
+        jobs = [job for job in _next_limits(candidates, goal) if job not in tried][:2]
+        tried.update(jobs)
+        attempt([(form, {"optimize": "Performance", "arena_size_limit": limit}) for form, limit in jobs])
+    return _best(candidates, goal)
+
+
+def _next_limits(candidates: Sequence[Candidate], goal: Goal) -> list[tuple[int, int]]:
+    """Limits between the best schedule so far and smaller ones, the most promising first."""
+    best, jobs = _best(candidates, goal), []
+    for form in sorted({c.form for c in candidates}, key=lambda form: form != best.form):
+        sizes = [c.sram for c in candidates if c.form == form]
+        if min(sizes) <= goal.max_sram < max(sizes):
+            jobs.append((0, form, int(goal.max_sram)))
+        if smaller := [size for size in sizes if size < 0.97 * best.sram]:
+            low = max(smaller)
+            jobs += [
+                (1 + rank, form, int(low * (best.sram / low) ** part)) for rank, part in enumerate((0.15, 0.55, 0.8))
+            ]
+    return [(form, limit) for _, form, limit in sorted(jobs, key=lambda job: job[0])]
+
+
+def _blame(graph: Graph, vela: Vela, error: VelaError) -> list[Refusal]:
+    """Vela names no tensor when it refuses or dies, so each layer's operators are compiled on their own."""
+    layers: dict[object, list[Value]] = {}
+    for value in graph.operators():
+        if value.inputs:
+            layers.setdefault(value.origin, []).append(value)
+    jobs = []
+    for values in layers.values():
+        twins: dict[Value, Value] = {}
+        for value in values:
+            for x in value.inputs:
+                twins.setdefault(x, x if x.is_constant else Builder().input(x.shape, x.encoding))
+            twins[value] = Value(
+                value.op, tuple(twins[x] for x in value.inputs), value.shape, value.encoding, value.attrs
+            )
+        read = {x for value in values for x in value.inputs}
+        part = Graph([x for x in twins.values() if x.op == "INPUT"], [twins[y] for y in values if y not in read])
+        jobs.append((values[0].origin, vela.submit(serialize(part).content, {})))
+    failed = [(origin, job.exception()) for origin, job in jobs if job.exception()] or [
+        (graph.outputs[0].origin, error)
+    ]
+    return [
+        Refusal(origin, f"Vela cannot compile it ({reason}); change the layer, or use --cpu-fallback")
+        for origin, reason in failed
+    ]

@@ -1,0 +1,119 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import math
+
+import torch
+
+from armc.errors import CannotLowerError
+from armc.lowering.context import Context, lowers
+from armc.lowering.view import View
+from armc.passes.graph import aten, dtype_of, is_float, scalar_of
+from armc.tosa.ir import INT32, Encoding, Value
+
+_NAMES = {
+    aten.add.Tensor: "ADD",
+    aten.sub.Tensor: "SUB",
+    aten.mul.Tensor: "MUL",
+    aten.maximum.default: "MAXIMUM",
+    aten.minimum.default: "MINIMUM",
+    aten.eq.Tensor: "EQUAL",
+    aten.gt.Tensor: "GREATER",
+    aten.ge.Tensor: "GREATER_EQUAL",
+    aten.logical_and.default: "LOGICAL_AND",
+    aten.logical_or.default: "LOGICAL_OR",
+    aten.logical_xor.default: "LOGICAL_XOR",
+    aten.logical_not.default: "LOGICAL_NOT",
+    aten.bitwise_and.Tensor: "BITWISE_AND",
+    aten.bitwise_or.Tensor: "BITWISE_OR",
+    aten.bitwise_xor.Tensor: "BITWISE_XOR",
+    aten.bitwise_left_shift.Tensor: "LOGICAL_LEFT_SHIFT",
+    aten.bitwise_right_shift.Tensor: "ARITHMETIC_RIGHT_SHIFT",
+    aten.div.Tensor_mode: "INTDIV",
+}
+# The U55 adds in one operation if it can scale each operand by a whole number that fits 16 bits.
+_FINE = 1 << 14
+
+
+@lowers(*_NAMES)
+def binary(g: Context, *operands: View, **options: object) -> View:
+    op, node = _NAMES[g.node.target], g.node
+    if options not in ({}, {"rounding_mode": "trunc"}) or not all(isinstance(x, View) for x in operands):
+        raise CannotLowerError("its operands are not plain tensors; enable the pass align-operands")
+    is_quantized = is_float(node.all_input_nodes[0]) and any(x.encoding.scale for x in operands)
+    if is_quantized and op == "MUL" and (gain := scalar_of(node.args[1]) or 0) > 0:
+        return g.result(g.requantize(operands[0].value, g.out, gain), operands[0].reshaped(g, g.shape))
+    if is_quantized and op in ("MAXIMUM", "MINIMUM"):
+        operands = tuple(map(g.converted, operands))
+    values, lead = g.aligned(*operands)
+    if is_quantized:
+        return g.result(_quantized(g, op, *g.same_width(*values)), lead)
+    if values[0].dtype is torch.bool or values[0].dtype.is_floating_point:
+        return g.result(g.elementwise(op, *values), lead)
+    if g.out.dtype in (torch.int8, torch.int16) and op not in ("MAXIMUM", "MINIMUM", "BITWISE_AND", "BITWISE_OR"):
+        raise CannotLowerError(
+            f"{dtype_of(node)} arithmetic wraps around and the NPU's does not; convert to int32 first"
+        )
+    result = g.elementwise(op, *map(g.widen, values))
+    return g.result(g.requantize(result, g.out), lead)
+
+
+def _quantized(g: Context, op: str, a: Value, b: Value) -> Value:
+    if op == "MUL":
+        total = Encoding(torch.int32, a.encoding.step * b.encoding.step)
+        return g.requantize(g.elementwise(op, g.widen(a), g.widen(b), encoding=total), g.out)
+    if op not in ("ADD", "SUB") and a.encoding == b.encoding:
+        result = g.elementwise(op, g.widen(a), g.widen(b))
+    else:
+        # The finer operand's factor is exact and the coarser one's large, so that neither is far off.
+        fine, coarse = sorted(x.encoding.step for x in (a, b))
+        step = max(fine / max(math.floor(_FINE * fine / coarse), 1), coarse / _FINE)
+        result = g.elementwise(
+            op,
+            *(g.widen(x, max(round(x.encoding.step / step), 0)) for x in (a, b)),
+            encoding=Encoding(torch.int32, step),
+        )
+    return result if result.dtype is torch.bool else g.requantize(result, g.out)
+
+
+@lowers(aten.where.self)
+def where(g: Context, condition: View, a: View, b: View) -> View:
+    values, lead = g.aligned(condition, g.converted(a), g.converted(b))
+    return g.result(g.elementwise("SELECT", *values), lead)
+
+
+@lowers(aten.clamp.default)
+def clamp(g: Context, x: View, low: float | None, high: float | None) -> View:
+    if not is_float(g.node):
+        raise CannotLowerError("TOSA's CLAMP has no int32 form; enable the pass decompose-clamp")
+    high = math.inf if high is None else high
+    bounds = torch.tensor([min(-math.inf if low is None else low, high), high])
+    return g.result(g.clamp(g.converted(x).value, *g.out.encode(bounds).tolist()), x)
+
+
+@lowers(aten._to_copy.default)
+def cast(g: Context, x: View, dtype: torch.dtype) -> View:
+    value, out = x.value, g.out
+    if is_float(g.node.all_input_nodes[0]) and not dtype.is_floating_point:
+        value = _truncated(g, value)
+    elif value.dtype is torch.bool:
+        value = g.cast(value, torch.int8)
+    elif not dtype.is_floating_point and dtype.itemsize < 4:
+        raise CannotLowerError(f"a cast to {dtype} wraps around and the NPU's does not; keep int32")
+    if out.dtype.is_floating_point:
+        return g.result(g.cast(value if value.dtype.is_floating_point else g.widen(value), out.dtype), x)
+    if value.dtype is torch.int32 and out.scale:  # RESCALE is undefined for inputs far beyond its output's range
+        low, high = ((limit - out.zero_point) * out.scale for limit in out.limits)
+        value = g.clamp(value, max(low - 1, -(2**30)), min(high + 1, 2**30 - 1))
+    return g.result(g.requantize(value, out), x)
+
+
+def _truncated(g: Context, x: Value) -> Value:
+    """Towards zero, whereas CAST and RESCALE round to nearest."""
+    if x.dtype.is_floating_point:
+        whole = g.elementwise("FLOOR", g.clamp(x, 0, math.inf)), g.elementwise("CEIL", g.clamp(x, -math.inf, 0))
+        return g.cast(g.elementwise("ADD", *whole), torch.int32)
+    g.slack[g.node] = 1
+    bits = max(0, min(12, 28 - math.ceil(math.log2(x.encoding.step * 2 ** (8 * x.dtype.itemsize)))))
+    fine = g.rescale(x, x.encoding.step * 2**bits, INT32)
+    bias = g.elementwise("MUL", g.clamp(fine, -1, 0), 1 - 2**bits)
+    return g.elementwise("ARITHMETIC_RIGHT_SHIFT", g.elementwise("ADD", fine, bias), bits)

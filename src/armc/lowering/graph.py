@@ -1,0 +1,116 @@
+"""Lowers a whole graph, and chooses the layout of its inputs and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from armc.errors import CannotLowerError, Refusal
+from armc.lowering import elementwise, functions, movement, reductions, weighted  # noqa: F401  (they declare the rules)
+from armc.lowering.context import RULES, Context
+from armc.lowering.view import View, channels_last
+from armc.passes.graph import inputs_of, is_constant, origin_of, outputs_of, shape_of
+from armc.tosa import ir
+
+_NO_RULE = "TOSA has no such operator and no pass rewrites it; replace it, or add a pass to a profile"
+
+
+@dataclass
+class Lowered:
+    graph: ir.Graph  # it has every input of the ATen graph, used or not
+    inputs: list[View]
+    outputs: list[View]
+    views: dict[Node, View]
+    slack: dict[Node, float]
+    refusals: list[Refusal]
+
+
+def lower(graph: Graph, pairs: Sequence[tuple[int, int]] = (), float_dtype: torch.dtype = torch.float32) -> Lowered:
+    """`pairs` are inputs and outputs that carry one state, and so need one layout."""
+    inputs = inputs_of(graph)
+    orders = [channels_last(len(shape_of(node))) for node in inputs]
+    best = _lower(graph, orders, pairs, float_dtype)
+    plain = [tuple(sorted(order)) for order in orders]
+    movable = [index for index, view in enumerate(best.inputs) if not view.is_stored_as(plain[index])]
+    trials = [movable] + ([[index] for index in movable] if 1 < len(movable) <= 4 else [])
+    for trial in trials:
+        if not trial or not _transposed_elements(best):
+            break
+        other = [
+            (channels_last(len(o)) if o == plain[i] else plain[i]) if i in trial else o for i, o in enumerate(orders)
+        ]
+        candidate = _lower(graph, other, pairs, float_dtype)
+        if _transposed_elements(candidate) < _transposed_elements(best):
+            best, orders = candidate, other
+    return best
+
+
+def _transposed_elements(lowered: Lowered) -> int:
+    return sum(value.size for value in lowered.graph.operators() if value.op == "TRANSPOSE")
+
+
+def _lower(
+    graph: Graph, orders: list[tuple[int, ...]], pairs: Sequence[tuple[int, int]], dtype: torch.dtype
+) -> Lowered:
+    g, views, refusals = Context(dtype), {}, []
+    order_of = dict(zip(inputs_of(graph), orders, strict=True))
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        g.node, g.origin = node, origin_of(node)
+        try:
+            views[node] = _input(g, order_of[node]) if node in order_of else _lower_node(g, node, views)
+        except CannotLowerError as error:
+            if all(isinstance(operand.meta["val"], torch.Tensor) for operand in node.all_input_nodes):
+                refusals.append(Refusal(g.origin, node.meta.get("refusal", str(error))))
+            if isinstance(node.meta["val"], torch.Tensor):  # go on, to find every refusal in one run
+                stand_in = node.meta.get(
+                    "encoding", ir.INT32 if not g.node.meta["val"].is_floating_point() else g.float_encoding
+                )
+                views[node] = View.dense(
+                    g.input(g.shape, ir.BOOL if node.meta["val"].dtype is torch.bool else stand_in)
+                )
+    inputs = [views[node] for node in order_of]
+    fixed = {output: inputs[index].order for index, output in pairs}
+    outputs: list[View] = []
+    for index, node in enumerate(outputs_of(graph)):
+        g.origin = origin_of(node)
+        outputs.append(_output(g, views[node], fixed.get(index)))
+    tosa = ir.Graph([view.value for view in inputs], [view.value for view in outputs])
+    return Lowered(tosa, inputs, outputs, views, g.slack, refusals)
+
+
+def _check_shape(shape: ir.Shape) -> None:
+    if 0 in shape:
+        raise CannotLowerError(f"a tensor of shape {list(shape)} is empty, which TOSA does not allow")
+
+
+def _input(g: Context, order: tuple[int, ...]) -> View:
+    _check_shape(g.shape)
+    plain = tuple(sorted(order))
+    view = View(g.input((), g.out), g.shape, order)
+    order = plain if view.is_stored_as(plain) else order
+    return View(g.input([g.shape[axis] for axis in order], g.out), g.shape, order)
+
+
+def _lower_node(g: Context, node: Node, views: dict[Node, View]) -> View:
+    if not is_constant(node) and (node.target not in RULES or not all(x in views for x in node.all_input_nodes)):
+        raise CannotLowerError(_NO_RULE)
+    _check_shape(g.shape)
+    if not is_constant(node):
+        return RULES[node.target](g, *map_arg(node.args, views.__getitem__), **node.kwargs)
+    data = node.meta["val"]
+    if data.dtype is torch.int64 and not torch.equal(data.int().long(), data):
+        raise CannotLowerError(f"the constant {data.abs().max().item()} does not fit TOSA's 32-bit integers")
+    return View.dense(g.constant(g.out.encode(data), g.out))
+
+
+def _output(g: Context, view: View, order: tuple[int, ...] | None) -> View:
+    """Plain or channels-last; no other reshuffle is pushed onto the firmware."""
+    if order is None:
+        plain, last = tuple(range(len(view.shape))), channels_last(len(view.shape))
+        order = last if view.is_stored_as(last) and not view.is_stored_as(plain) else plain
+    value = view.exactly(g, order)
+    return View(value, view.shape, order)

@@ -1,0 +1,109 @@
+"""Sums, maxima and pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from armc.errors import CannotLowerError
+from armc.lowering.context import Context, lowers
+from armc.lowering.view import View, channels_last, grid
+from armc.passes.graph import aten, is_float
+from armc.tosa.builder import replaced
+from armc.tosa.convolution import Convolution
+from armc.tosa.ir import Encoding, Value
+
+_MAX_TAPS = 64  # the tallest kernel of a U55
+
+
+def _reduce(g: Context, x: View, dims: Sequence[int], keepdim: bool, step: Callable[[Value, int, bool], Value]) -> View:
+    """Apply `step` to each run of reduced axes that are stored side by side, and tell it which is the last."""
+    if not keepdim or not dims or min(dims) < 0:
+        raise CannotLowerError("its axes are implicit; enable the pass simplify-reductions")
+    lengths: list[int] = []
+    reduced: list[bool] = []
+    for axis in (axis for axis in x.order if x.shape[axis] > 1):
+        if reduced and reduced[-1] == (axis in dims):
+            lengths[-1] *= x.shape[axis]
+        else:
+            lengths.append(x.shape[axis])
+            reduced.append(axis in dims)
+    value, runs = x.value, [index for index, flag in enumerate(reduced) if flag]
+    for run in runs:
+        value, axis = View(value, tuple(lengths), tuple(range(len(lengths)))).around(g, run)
+        value, lengths[run] = step(value, axis, run == runs[-1]), 1
+    return g.result(value, x)
+
+
+@lowers(aten.sum.dim_IntList)
+def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
+    def step(value: Value, axis: int, is_last: bool) -> Value:
+        if not is_float(g.node) or g.out.scale is None:
+            return g.reduce("REDUCE_SUM", value if is_float(g.node) else g.widen(value), axis)
+        return _quantized_sum(g, value, axis, g.out if is_last else _partial(value, value.shape[axis]))
+
+    return _reduce(g, x, dims, keepdim, step)
+
+
+def _partial(x: Value, count: int) -> Encoding:
+    """Sixteen bits that cannot overflow; sums of up to 128 8-bit values are exact."""
+    return Encoding(torch.int16, x.encoding.step * (count if x.dtype is torch.int16 else max(1, count / 128)))
+
+
+def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
+    """A convolution with ones: unlike REDUCE_SUM it takes any axis and a zero point, and unlike AVG_POOL2D it rescales."""
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if inner == 1 and length <= 4096:
+        rows = x if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1 else g.reshape(x, (1, *grid(outer), length))
+        return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, rows)
+    if outer == 1 and length > 16 and (taps := _first_stage(length)) < length:
+        # One output position would use a fraction of the MAC array, so a first stage leaves a row of them.
+        width = math.ceil(length / taps)
+        padded = g.pad(x, axis, 0, taps * width - length)
+        rows = g.reshape(padded, (1, taps, width, inner) if inner > 1 else (1, taps, 1, width))
+        ones = torch.ones(rows.shape[3], taps, 1, 1)
+        first = Convolution.exact(ones, x, _partial(x, taps), depthwise=True).build(g, rows)
+        return _quantized_sum(g, first, 2 if inner > 1 else 3, out)
+    if length > 256:
+        width = math.ceil(length / 128)
+        pieces = g.reshape(g.pad(x, axis, 0, 128 * width - length), (outer, 128, width * inner))
+        first = _quantized_sum(g, pieces, 1, _partial(x, 128))
+        return _quantized_sum(g, g.reshape(first, (outer, width, inner)), 1, out)
+    rows = g.reshape(x, (1, outer, length, inner))
+    return Convolution.exact(torch.ones(inner, 1, length, 1), x, out, depthwise=True).build(g, rows)
+
+
+def _first_stage(length: int) -> int:
+    """How many rows to add first: near the square root, and if possible a divisor, so that nothing is padded."""
+    divisors = [taps for taps in range(4, _MAX_TAPS + 1) if length % taps == 0 and length >= 4 * taps]
+    if divisors:
+        return min(divisors, key=lambda taps: abs(math.log(taps * taps / length)))
+    return length if length <= 256 else min(_MAX_TAPS, math.isqrt(length))
+
+
+@lowers(aten.amax.default)
+def amax(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
+    return g.converted(_reduce(g, x, dims, keepdim, lambda value, axis, _: g.reduce("REDUCE_MAX", value, axis)))
+
+
+@lowers(aten.argmax.default)
+def argmax(g: Context, x: View, dim: int, keepdim: bool) -> View:
+    def step(value: Value, axis: int, _: bool) -> Value:
+        if value.dtype is torch.int32:  # ARGMAX has no int32 form
+            value = g.cast(g.elementwise("EQUAL", value, g.reduce("REDUCE_MAX", value, axis)), torch.int8)
+        return g.reshape(g.argmax(value, axis), replaced(value.shape, axis, 1))
+
+    return _reduce(g, x, [] if dim is None else [dim], keepdim, step)
+
+
+@lowers(aten.max_pool2d.default)
+def max_pool2d(
+    g: Context, x: View, kernel: list[int], stride: list[int], pad: list[int], dilation: list[int], _: bool
+) -> View:
+    if len(x.shape) != 4 or list(dilation) != [1, 1] or len(stride) != 2:
+        raise CannotLowerError("it is not in its plain form; enable the pass decompose-max-pool")
+    # The padding at the end is whatever the output's size calls for, which covers ceil_mode.
+    bottom, right = ((g.shape[2 + i] - 1) * stride[i] + kernel[i] - pad[i] - x.shape[2 + i] for i in (0, 1))
+    images = x.exactly(g, channels_last(4))
+    pooled = g.max_pool(images, (kernel[0], kernel[1]), (stride[0], stride[1]), (pad[0], bottom, pad[1], right))
+    return g.converted(View(pooled, g.shape, channels_last(4)))

@@ -1,0 +1,91 @@
+"""Applies ATen passes node by node until none applies, so that their order cannot matter."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from armc.errors import ArmcError, CannotLowerError, InputError
+from armc.passes.graph import arguments, dtype_of, is_constant, node_of, origin_of, shape_of, tensor_of
+from armc.registry import Pass, Tally
+
+MAX_NODES = 100_000
+_MAX_REWRITES_PER_NODE = 100
+
+
+def run_passes(graph: Graph, passes: Sequence[Pass], tally: Tally) -> None:
+    """Passes that name their operators are tried before those that take any."""
+
+    @cache
+    def candidates(target: Any) -> list[Pass]:
+        names = (target, getattr(target, "overloadpacket", None))
+        return [p for p in passes if any(name in p.operators for name in names)] + [
+            p for p in passes if not p.operators
+        ]
+
+    rewrites, largest, changed = 0, 50, True
+    with torch.inference_mode():  # composite operators such as linear reach a Symbol whole only in this mode
+        while changed:
+            changed = False
+            for node in graph.nodes:
+                if node.op != "call_function" or node.target is operator.getitem:
+                    continue
+                if applied := next((p for p in candidates(node.target) if _apply(p, node)), None):
+                    tally.record(applied, origin_of(node))
+                    rewrites, largest, changed = rewrites + 1, max(largest, len(graph.nodes)), True
+                    if rewrites > _MAX_REWRITES_PER_NODE * largest:
+                        raise ArmcError(f"the passes undo one another without end; the last was {applied.name}")
+                    if len(graph.nodes) > MAX_NODES:
+                        raise InputError(f"the model has over {MAX_NODES:,} operators when unrolled; compile a part")
+
+
+def _apply(rule: Pass, node: Node) -> bool:
+    """New nodes go after the old one, so that the sweep comes to them next."""
+    following = node.next
+    with node.graph.inserting_before(following):
+        try:
+            result = _result(rule, node)
+        except CannotLowerError as error:
+            node.meta["refusal"], result = str(error), None
+        if result is not None:
+            _replace(node, result, rule)
+    created = []
+    while (new := (created[-1] if created else node).next) is not following:
+        new.meta.setdefault("origin", origin_of(node))
+        created.append(new)
+    erase_unused([node, *created] if result is not None else created)
+    return result is not None
+
+
+def _result(rule: Pass, node: Node) -> Any:
+    if not rule.traced:
+        return rule.function(node, **rule.options)
+    if node.all_input_nodes and all(map(is_constant, node.all_input_nodes)):
+        return None
+    return rule.function(*arguments(node), **map_arg(node.kwargs, tensor_of))
+
+
+def _replace(node: Node, result: Tensor | Sequence[Tensor | None], rule: Pass) -> None:
+    if isinstance(result, Tensor):
+        if tuple(result.shape) != shape_of(node):
+            raise ArmcError(f"{rule.name} turned {node.target} of shape {shape_of(node)} into {tuple(result.shape)}")
+        new = node_of(node.graph, result.to(dtype_of(node)) if result.dtype is not dtype_of(node) else result)
+        node.replace_all_uses_with(new)
+        return
+    for item in list(node.users):
+        _replace(item, result[item.args[1]], rule)  # type: ignore[index, arg-type]
+        node.graph.erase_node(item)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not node.users and not node._erased and node.op in ("call_function", "get_attr"):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -1,0 +1,129 @@
+"""The checks that end every compile. Each holds one stage's result against the stage before, on a sample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from armc.errors import ArmcError
+from armc.lowering.graph import Lowered
+from armc.lowering.view import View
+from armc.passes.graph import origin_of, outputs_of
+from armc.passes.network import Network
+from armc.quantize.sensitivity import parts_of
+from armc.tosa import ir
+from armc.tosa.executor import Executor
+
+_ADVICE = "This is a fault in armc, so nothing was written. Please report it."
+
+
+def stored(x: Tensor, view: View) -> Tensor:
+    return view.encoding.encode(x).permute(view.order).contiguous()
+
+
+def logical(q: Tensor, view: View) -> Tensor:
+    return q.reshape(view.stored_shape).permute(np.argsort(view.order).tolist())
+
+
+def sqnr(expected: Tensor, actual: Tensor) -> float:
+    """In dB, over the elements that are finite in float."""
+    usable = expected.isfinite()
+    signal, noise = (
+        x.where(usable, 0).square().sum() for x in (expected.double(), expected.double() - actual.double())
+    )
+    return (10 * ((signal + 1e-30) / (noise + 1e-30)).log10()).nan_to_num(-999).item()
+
+
+def check_rewrites(expected: Sequence[Tensor], actual: Sequence[Tensor], stage: str, least: float = 25.0) -> None:
+    """Rounding alone moves a float result far less, unless it flips a decision, which moves only a few elements."""
+    for index, (before, after) in enumerate(zip(expected, actual, strict=True)):
+        scale = before.double().nan_to_num(0, 0, 0).abs().max().item()
+        close = torch.isclose(after.double(), before.double(), 1e-2, 1e-3 * scale + 1e-5) | ~before.isfinite()
+        if sqnr(before, after) < least and (~close).sum() > 0.02 * close.numel():
+            raise ArmcError(
+                f"{stage} changed output {index} (to {sqnr(before, after):.1f} dB of the model's). {_ADVICE}"
+            )
+
+
+class _Comparison(Interpreter):
+    """Runs the quantized model on the integer graph's values, so that each operator is judged on equal inputs."""
+
+    def __init__(self, module: GraphModule, lowered: Lowered, values: dict[ir.Value, Tensor]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.nodes = {node.name: node for node in lowered.views}
+        self.lowered, self.values = lowered, values
+
+    def run_node(self, node: Node) -> Any:
+        result = super().run_node(node)
+        twin = self.nodes.get(node.name)
+        if twin is None or twin.target != node.target or node.op != "call_function":
+            return result
+        view = self.lowered.views[twin]
+        encoding, actual = view.encoding, logical(self.values[view.value], view)
+        tolerance = 0 if not result.is_floating_point() else 1 if encoding.dtype is torch.int8 else 128
+        error = (encoding.encode(result).double() - actual.double()).abs().where(result.isfinite(), 0).max().item()
+        if error > tolerance + self.lowered.slack.get(twin, 0) + 0.5:
+            origin = origin_of(twin)
+            raise ArmcError(f"{origin.operator} in '{origin.module}' is off by {error:g} steps when lowered. {_ADVICE}")
+        return encoding.decode(actual).to(result.dtype).contiguous()
+
+
+@torch.no_grad()
+def check_lowering(quantized: GraphModule, lowered: Lowered, sample: Sequence[Tensor]) -> list[Tensor]:
+    """Also gives the lowered graph's outputs."""
+    wanted = [*lowered.graph.outputs, *(view.value for node, view in lowered.views.items() if node.op != "get_attr")]
+    executor = Executor(ir.Graph(lowered.graph.inputs, wanted))
+    values = executor.trace([stored(x, view) for x, view in zip(sample, lowered.inputs, strict=True)], set(wanted))
+    rounded = [logical(view.encoding.decode(values[view.value]), view) for view in lowered.inputs]
+    _Comparison(quantized, lowered, values).run(*(q.to(x.dtype) for q, x in zip(rounded, sample, strict=True)))
+    return [values[output] for output in lowered.graph.outputs]
+
+
+def check_identical(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
+    for index, (before, after) in enumerate(zip(expected, actual, strict=True)):
+        if before.shape != after.shape or not torch.equal(before.long(), after.long()):
+            raise ArmcError(f"the TOSA and NPU passes changed output {index}. {_ADVICE}")
+
+
+def run_stored(
+    graph: ir.Graph, used: Sequence[int], lowered: Lowered, samples: Sequence[Sequence[Tensor]]
+) -> list[list[Tensor]]:
+    executor = Executor(graph)
+    return [
+        executor(
+            *(
+                stored(sample[place], lowered.inputs[place]).to(x.dtype)
+                for place, x in zip(used, graph.inputs, strict=True)
+            )
+        )
+        for sample in samples
+    ]
+
+
+def output_errors(
+    network: Network,
+    graph: ir.Graph,
+    used: Sequence[int],
+    lowered: Lowered,
+    samples: Sequence[Sequence[Tensor]],
+    exact: bool,
+) -> list[float]:
+    """Each output's SQNR against the float model; for one that is concatenated from parts, that of the worst part."""
+    expected = [torch.stack(column) for column in zip(*map(network.eager, samples), strict=True)]
+    columns = zip(*run_stored(graph, used, lowered, samples), strict=True)
+    actual = [
+        torch.stack([logical(view.encoding.decode(q), view) for q in column])
+        for column, view in zip(columns, lowered.outputs, strict=True)
+    ]
+    if exact:
+        check_rewrites(expected, actual, "lowering")
+    errors = []
+    for node, floats, ours in zip(outputs_of(network.graph), expected, actual, strict=True):
+        parts = parts_of(node)
+        masks = [mask for part in parts.unique() if floats[:, (mask := parts == part)].any()]
+        errors.append(min((sqnr(floats[:, mask], ours[:, mask]) for mask in masks), default=sqnr(floats, ours)))
+    return errors

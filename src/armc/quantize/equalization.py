@@ -1,0 +1,148 @@
+"""Scales each channel of a tensor up to the tensor's range, and undoes it in the weights that read it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.passes.evaluation import evaluate
+from armc.passes.graph import aten, is_float, shape_of, sole_user
+from armc.passes.primitives import EXTREMES, WEIGHTED, channel_axis
+from armc.passes.tables import formula_of, lookup
+from armc.quantize.plan import Plan
+from armc.registry import rewrites
+
+_SAMPLES = 32
+
+
+class Channels:
+    """Follows each channel that a layer writes through the operators that commute with a positive factor."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.parents = [0]  # a union-find over channels, in which 0 is the class of those that must stay as they are
+        self.tracks: dict[Node, tuple[int, np.ndarray]] = {}  # a tensor's channel axis, and the channel at each index
+        self.shared = {node for users in plan.weight_users if len(users) > 1 for node in users}
+        for node in plan.graph.nodes:
+            tracked = [x for x in node.all_input_nodes if x in self.tracks]
+            followed = self._follow(node, tracked) if is_float(node) else []
+            for x in tracked:
+                if x not in followed:
+                    self._join(self.tracks[x][1], np.zeros_like(self.tracks[x][1]))
+
+    def root(self, channel: int) -> int:
+        while self.parents[channel] != channel:
+            self.parents[channel] = channel = self.parents[self.parents[channel]]
+        return channel
+
+    def _join(self, these: np.ndarray, those: np.ndarray) -> None:
+        for a, b in zip(these.tolist(), those.tolist(), strict=True):
+            low, high = sorted((self.root(a), self.root(b)))
+            self.parents[high] = low
+
+    def _follow(self, node: Any, tracked: list[Node]) -> list[Node]:
+        """Track the node's result, and return the inputs whose channels it lets be scaled."""
+        op, shape = node.target, shape_of(node)
+        if op in WEIGHTED and node not in self.shared:
+            fresh = np.arange(len(self.parents), len(self.parents) + shape[channel_axis(node)])
+            self.parents += fresh.tolist()
+            self.tracks[node] = channel_axis(node), fresh
+            return [x for x in tracked if self.tracks[x][0] == channel_axis(node)]
+        if not tracked:
+            return []
+        first = max(tracked, key=lambda x: math.prod(shape_of(x)))
+        axis, channels = self.tracks[first]
+        if op is aten.cat.default and node.args[1] == axis:
+            tracked = [x for x in tracked if self.tracks[x][0] == axis]
+            pieces = [self.tracks[x][1] if x in tracked else np.zeros(shape_of(x)[axis], int) for x in node.args[0]]
+            self.tracks[node] = axis, np.concatenate(pieces)
+            return tracked
+        if op in (aten.add.Tensor, aten.sub.Tensor, aten.cat.default, *EXTREMES):
+            if tracked != node.all_input_nodes or any(
+                (self.tracks[x][0], len(self.tracks[x][1])) != (axis, len(channels)) for x in tracked
+            ):
+                return []
+            for x in tracked:
+                self._join(channels, self.tracks[x][1])
+        elif op is aten.slice.Tensor:
+            channels = channels[slice(*node.args[2:])] if node.args[1] == axis else channels
+        elif op is aten.permute.default:
+            axis = node.args[1].index(axis)
+        elif op is aten.reshape.default:
+            outer = math.prod(shape_of(first)[:axis])
+            axis = next(
+                (a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == (outer, len(channels))), -1
+            )
+        elif not _commutes(node):
+            return []
+        if (
+            axis < 0
+            or shape[axis] != len(channels)
+            or (op is not aten.reshape.default and len(shape) != len(shape_of(first)))
+        ):
+            return []
+        self.tracks[node] = axis, channels
+        return [first] if op is aten.mul.Tensor else tracked
+
+
+def _commutes(node: Any) -> bool:
+    """Whether scaling a channel of the input scales the same channel of the result."""
+    if formula := formula_of(node):
+        probe = torch.linspace(-64, 64, 1025)
+        return torch.allclose(lookup(probe * 3, formula), lookup(probe, formula) * 3, rtol=1e-5, atol=0)
+    if (
+        node.target is aten.clamp.default
+    ):  # no channel is scaled beyond the tensor's range, which lies within the bounds
+        return (node.args[1] or 0) <= 0 <= (node.args[2] or 0)
+    if node.target is aten.mul.Tensor:
+        return node.args[0] is not node.args[1]
+    if node.target is aten.constant_pad_nd.default:
+        return node.args[2] == 0
+    resampling = (aten.max_pool2d.default, aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
+    return node.target in (*resampling, aten.sum.dim_IntList, aten.amax.default, aten.expand.default)
+
+
+@rewrites("quantize")
+def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
+    """channels of unequal range -> equal ones, with the factors folded into the neighbouring weights"""
+    channels = Channels(plan)
+    roots = np.array([channels.root(channel) for channel in range(len(channels.parents))])
+    tracks = {node: (axis, torch.from_numpy(roots[indices])) for node, (axis, indices) in channels.tracks.items()}
+    tracks = {node: track for node, track in tracks.items() if track[1].any()}
+    peaks: dict[Node, Tensor] = {}
+
+    def observe(node: Node, batch: Tensor) -> None:
+        user = sole_user(node)
+        if node in tracks and not (user and user.target is aten.clamp.default):
+            others = [dim for dim in range(batch.dim()) if dim != tracks[node][0] + 1]
+            peak = batch.amax(others).maximum(-batch.amin(others)).nan_to_num(0, 0)
+            peaks[node] = peak.maximum(peaks.get(node, peak))
+
+    samples = plan.calibration.spread(_SAMPLES)
+    for batch in plan.calibration.batches(plan.graph, samples if tracks else []):
+        evaluate(plan.graph, batch, observe)
+    factors = torch.full([len(roots)], most)
+    for node, peak in peaks.items():
+        # The fewer values of a channel were seen, the more room it keeps.
+        doubt = 1 / most + 1.5 / math.sqrt(len(samples) * math.prod(shape_of(node)) / len(peak))
+        factors.scatter_reduce_(0, tracks[node][1], (peak.max() / (peak + doubt * peak.max())).nan_to_num(1), "amin")
+    factors = factors.clamp(min=1).index_fill(0, torch.tensor(0), 1)
+
+    changed = []
+    for node in (
+        node for node in plan.graph.nodes if node.target in WEIGHTED and (node in tracks or node.args[0] in tracks)
+    ):
+        weight, bias = (x.meta["val"] for x in node.args[1:3])
+        tail = [1] * (weight.dim() - 2)
+        if node.args[0] in tracks:
+            groups = node.args[6] if tail else 1
+            columns = factors[tracks[node.args[0]][1]].reshape(groups, 1, -1, *tail)
+            weight = (weight.unflatten(0, (groups, -1)) / columns).flatten(0, 1)
+        if node in tracks:
+            weight, bias = weight * factors[tracks[node][1]].reshape(-1, 1, *tail), bias * factors[tracks[node][1]]
+            changed.append(node)
+        node.args[1].meta["val"], node.args[2].meta["val"] = weight, bias
+    plan.forget()
+    return changed

@@ -1,0 +1,86 @@
+"""Which tensors share a scale, so that no operator is spent on converting between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from armc.passes.graph import aten, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of, sole_user
+from armc.passes.primitives import COMPARISONS, EXTREMES, MOVEMENT, views_above
+
+# Quantizing commutes with these, or for bilinear resizing cannot widen the range.
+_KEEP_SCALE = (
+    *(*MOVEMENT, *EXTREMES, aten.where.self),
+    *(aten.amax.default, aten.max_pool2d.default, aten.upsample_bilinear2d.default),
+)
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[Node] = field(default_factory=list)
+    gains: dict[Node, float] = field(default_factory=dict)  # of the members whose scale is a multiple of the group's
+    sources: list[Node] = field(default_factory=list)  # where rounding happens
+    leaves: list[Node] = field(default_factory=list)  # what is read from outside, which sets the range
+
+    @property
+    def name(self) -> str:
+        return f"{origin_of(self.members[0]).layer}:{self.members[0].name}"
+
+    @property
+    def is_input(self) -> bool:
+        return any(node.op == "placeholder" for node in self.members)
+
+    @property
+    def is_output(self) -> bool:
+        return any(user.op == "output" for node in self.leaves for user in node.users)
+
+
+def shared_inputs(node: Node) -> list[Node]:
+    """The inputs that are stored like the node's result."""
+    if is_float(node) and node.target in _KEEP_SCALE:
+        return [operand for operand in node.all_input_nodes if is_float(operand)]
+    if is_float(node) and node.target is aten.clamp.default and sole_user(node.args[0]):  # type: ignore[arg-type]
+        return node.all_input_nodes
+    return []
+
+
+def _scaled_inputs(node: Any) -> list[Node]:
+    """The tensors that `node` only multiplies by a positive number, which their own scale can do."""
+    if node.target is not aten.mul.Tensor or not is_float(node) or (scalar_of(node.args[1]) or 0) <= 0:
+        return []
+    source, views = views_above(node.args[0])
+    return [source, *views] if sole_user(source) and source.op == "call_function" and not shared_inputs(source) else []
+
+
+def find_groups(graph: Graph, pairs: Sequence[tuple[int, int]]) -> dict[Node, Group]:
+    """A group for every float tensor, but for constants that need not share a scale."""
+    groups = {node: Group([node]) for node in graph.nodes if is_float(node) and not is_constant(node)}
+
+    def join(*nodes: Node) -> None:
+        kept, *others = sorted({groups.setdefault(n, Group([n])) for n in nodes}, key=lambda g: -len(g.members))
+        for other in others:
+            kept.members += other.members
+            groups.update(dict.fromkeys(other.members, kept))
+
+    inside: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        inside[node] = shared_inputs(node) or _scaled_inputs(node)
+        if inside[node]:
+            join(node, *inside[node])
+        elif node.target in COMPARISONS and all(map(is_float, node.all_input_nodes)):
+            join(*node.all_input_nodes)
+    for place, output in pairs:
+        if is_float(inputs_of(graph)[place]):
+            join(inputs_of(graph)[place], outputs_of(graph)[output])
+    for node in outputs_of(graph):
+        if is_float(node):
+            join(node)
+    for group in set(groups.values()):
+        group.members.sort()
+        for node in reversed(group.members):
+            for operand in _scaled_inputs(node):
+                group.gains[operand] = group.gains.get(node, 1.0) / scalar_of(node.args[1])  # type: ignore[operator]
+        group.sources = [node for node in group.members if not inside[node] and not is_constant(node)]
+        group.leaves = [node for node in group.members if any(node not in inside[user] for user in node.users)]
+    return {node: groups[node] for node in graph.nodes if node in groups}

@@ -1,0 +1,175 @@
+"""The choices of post-training quantization, and the measurements that they rest on."""
+
+import fnmatch
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from armc.errors import InputError
+from armc.passes.evaluation import evaluate
+from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of
+from armc.passes.primitives import HUGE, WEIGHTED
+from armc.passes.tables import formula_of
+from armc.quantize import sensitivity
+from armc.quantize.calibration import Calibration
+from armc.quantize.groups import Group, find_groups
+from armc.quantize.hardware import Hardware
+from armc.quantize.ranges import Histogram, Range, clipped_range, encoding_for, observed_range
+from armc.quantize.rounding import Layer
+from armc.tosa.ir import Encoding
+
+_PROBED_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has fixed."""
+
+    activations: int = 8
+    precision: Mapping[str, int] = field(default_factory=dict)  # by pattern of module paths
+    min_sqnr: float | None = None
+    wide_tensors: Sequence[str] | None = None
+    coarseness: float | None = None
+
+
+def noise_of(sqnr: float) -> float:
+    return 10 ** (-sqnr / 10)
+
+
+@dataclass
+class Observations:
+    histograms: dict[Node, Histogram]
+    layers: list[Layer]
+    error_weights: dict[Node, Tensor]
+
+
+class Plan:
+    """The passes of the quantize stage set its fields; any of them may be left at its plain default."""
+
+    def __init__(self, graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes) -> None:
+        self.graph, self.calibration, self.hardware, self.wishes = graph, calibration, hardware, wishes
+        self.group_of = find_groups(graph, calibration.pairs)
+        self.groups = list(dict.fromkeys(self.group_of.values()))
+        self.fixed = self._fixed_widths()
+        self.wide = {group for group in self.groups if self.fixed.get(group, _is_inside_a_norm(group))}
+        self.clips = False
+        self.compensates = False
+        self.coarsens = False
+        self.allowed_noise: float | None = None
+
+    def _fixed_widths(self) -> dict[Group, bool]:
+        wishes, fixed = self.wishes, {}
+        paths = {group: {origin_of(node).layer for node in group.members} for group in self.groups}
+        for group in self.groups:
+            if wishes.wide_tensors is not None:
+                fixed[group] = group.name in wishes.wide_tensors
+            elif wishes.activations == 16 or (group.is_input and not group.is_output):
+                fixed[group] = wishes.activations == 16
+        if unknown := set(wishes.wide_tensors or ()) - {group.name for group in self.groups}:
+            raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
+        for pattern, bits in wishes.precision.items():
+            matches = [
+                g for g in self.groups if fnmatch.filter(paths[g], pattern) or fnmatch.filter(paths[g], pattern + ".*")
+            ]
+            if not matches and wishes.wide_tensors is None:
+                raise InputError(f"the profile sets the precision of '{pattern}', which matches no module of the model")
+            fixed |= dict.fromkeys(matches if wishes.wide_tensors is None else [], bits == 16)
+        if not self.hardware.has_matmul:
+            products = self.graph.find_nodes(op="call_function", target=aten.bmm.default)
+            fixed |= {self.group_of[x]: False for node in products for x in node.all_input_nodes if x in self.group_of}
+        return fixed
+
+    def forget(self) -> None:
+        """Call this after changing what the graph computes."""
+        for name in ("observed", "sensitivity"):
+            self.__dict__.pop(name, None)
+
+    @cached_property
+    def weight_users(self) -> list[list[Node]]:
+        """The nodes that apply each weight tensor; the steps of a recurrent layer share one."""
+        users: dict[object, list[Node]] = {}
+        for node in (node for node in self.graph.nodes if node.target in WEIGHTED):
+            weight = node.args[1].meta["val"].contiguous()
+            users.setdefault((hashlib.sha1(weight.numpy()).digest(), weight.shape, node.args[6:]), []).append(node)
+        return list(users.values())
+
+    @cached_property
+    def observed(self) -> Observations:
+        """One pass over the fitted samples. Its memory does not depend on their number."""
+        histograms = {leaf: Histogram() for group in self.groups for leaf in group.leaves if not is_constant(leaf)}
+        layers = [Layer(nodes) for nodes in self.weight_users]
+        layer_of = {node: layer for layer in layers for node in layer.nodes}
+        energies = dict.fromkeys(sensitivity.results_of(self.graph), torch.zeros(()))
+        generator, total = torch.Generator().manual_seed(0), len(self.calibration.fitted)
+
+        def observe(node: Node, batch: Tensor) -> None:
+            if node in histograms:
+                histograms[node].add(node, batch)
+            if node in energies:
+                energies[node] = energies[node] + batch.where(batch.abs() < HUGE / 10, 0).square().sum(0) / total
+            for user in node.users:
+                if user in layer_of:
+                    layer_of[user].observe(user, batch, len(batch) / total, generator)
+
+        for batch in self.calibration.batches(self.graph, self.calibration.fitted):
+            evaluate(self.graph, batch, observe)
+        weights = {node: sensitivity.error_weights(node, energy) for node, energy in energies.items()}
+        self._ranges: dict[tuple[Group, bool], Range] = {}
+        return Observations(histograms, layers, weights)
+
+    @cached_property
+    def sensitivity(self) -> sensitivity.Sensitivity:
+        narrow = {node: self.encoding(node, wide=False) for group in self.groups for node in group.sources}
+        samples = self.calibration.spread(_PROBED_SAMPLES) if narrow else []
+        return sensitivity.measure(
+            self.graph, self.calibration.batches(self.graph, samples), narrow, self.observed.error_weights
+        )
+
+    def noise(self, groups: Iterable[Group]) -> float:
+        """What storing these in 8 bits adds to the output."""
+        return sum(self.sensitivity.noise[node] for group in groups for node in group.sources)
+
+    @property
+    def activation_noise(self) -> float:
+        return self.noise(group for group in self.groups if group not in self.wide)
+
+    def range(self, group: Group, wide: bool) -> Range:
+        histograms, clips = self.observed.histograms, self.clips and not wide
+        if (group, clips) not in self._ranges:
+            self._ranges[group, clips] = (clipped_range if clips else observed_range)(group, histograms)
+        return self._ranges[group, clips]
+
+    def encoding(self, node: Node, wide: bool | None = None) -> Encoding:
+        group = self.group_of[node]
+        wide = group in self.wide if wide is None else wide
+        encoding = encoding_for(self.range(group, wide), wide)
+        return replace(encoding, scale=torch.tensor(encoding.step * group.gains.get(node, 1.0)).item())
+
+    def encodings(self) -> dict[Node, Encoding]:
+        """Of every float tensor but weights, biases and scalars."""
+        found = {node: self.encoding(node) for node in self.group_of}
+        for node in self.graph.nodes:
+            if is_constant(node) and is_float(node) and node not in found and scalar_of(node) is None:
+                users = [user for user in node.users if user.target not in WEIGHTED]
+                partners = [self.group_of.get(x) for user in users for x in user.all_input_nodes]
+                if users:
+                    data = node.meta["val"].where(node.meta["val"].abs() < HUGE / 10, 0)
+                    found[node] = encoding_for(
+                        (data.min().item(), data.max().item()), bool(self.wide & set(partners)), 1
+                    )
+        return found
+
+
+def _is_inside_a_norm(group: Group) -> bool:
+    """Squares on their way into a sum, and sums on their way into a function such as 1 / x, span too much for 8 bits."""
+    users = [user for leaf in group.leaves for user in leaf.users]
+    sources = {node.target for node in group.sources}
+    if sources == {aten.sum.dim_IntList} and not group.is_output:
+        return all(map(formula_of, users))
+    is_square = all(node.target is aten.mul.Tensor and node.args[0] is node.args[1] for node in group.sources)
+    return is_square and bool(sources) and all(user.target is aten.sum.dim_IntList for user in users)

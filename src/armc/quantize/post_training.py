@@ -1,0 +1,85 @@
+"""Post-training quantization: from a float graph and samples to an encoding for every tensor."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from armc.passes.graph import aten, copy_graph, is_constant, is_float, origin_of
+from armc.passes.primitives import WEIGHTED
+from armc.quantize.calibration import Calibration
+from armc.quantize.choices import allowed_noise
+from armc.quantize.hardware import Hardware
+from armc.quantize.plan import Plan, Wishes
+from armc.quantize.ranges import encoding_for
+from armc.quantize.weights import Allocation, Rounded, measured_noise
+from armc.registry import Pass, Tally
+
+
+@dataclass
+class Quantized:
+    """Each tensor's node has `meta["encoding"]`, and each weight's `meta["steps"]`."""
+
+    graph: Graph
+    wide_tensors: list[str]
+    coarseness: float | None
+    weight_bits: float | None
+    noise_shares: dict[str, float]  # by layer
+
+
+@torch.no_grad()
+def quantize(
+    graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
+) -> Quantized:
+    plan = Plan(copy_graph(graph), calibration, hardware, wishes)
+    for rule in passes:
+        for node in rule.function(plan, **rule.options):
+            tally.record(rule, origin_of(node))
+    coarseness, rounded = _round_weights(plan)
+    for node, encoding in plan.encodings().items():
+        node.meta["encoding"] = encoding
+    for node, histogram in plan.observed.histograms.items():
+        node.meta["range"] = min(histogram.lows), max(histogram.highs)
+    for node, data in rounded.constants.items():
+        node.meta |= {"val": data} | ({"steps": rounded.steps[node]} if node in rounded.steps else {})
+    wide = [group.name for group in plan.groups if group in plan.wide]
+    return Quantized(plan.graph, wide, coarseness, rounded.bits, _shares(plan, rounded.noise))
+
+
+def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
+    allocation = Allocation(plan)
+    if plan.wishes.coarseness or not plan.coarsens or not allocation.layers:
+        return plan.wishes.coarseness, allocation.round(plan.wishes.coarseness)
+    spare = (plan.allowed_noise or allowed_noise(plan)) - plan.activation_noise
+    coarseness = allocation.coarseness_for(spare)
+    rounded = allocation.round(coarseness)
+    if plan.calibration.held_out and (predicted := sum(rounded.noise.values())) > 0:
+        # The prediction is first-order and comes from the fitted samples, so others have the last word.
+        excess = measured_noise(plan, rounded.constants, list(plan.calibration.held_out)) / predicted
+        if predicted * excess > 1.15 * spare or (excess < 0.7 and predicted > 0.9 * spare):
+            coarseness = allocation.coarseness_for(spare / max(excess, 0.5))
+            rounded = allocation.round(coarseness)
+    return coarseness, rounded
+
+
+def _shares(plan: Plan, weight_noise: dict[Node, float]) -> dict[str, float]:
+    noise: dict[str, float] = defaultdict(float)
+    for node, group in plan.group_of.items():
+        noise[origin_of(node).layer] += weight_noise.get(node, 0) + plan.sensitivity.noise[node] * (
+            group not in plan.wide
+        )
+    return {layer: part / (sum(noise.values()) or 1) for layer, part in noise.items()}
+
+
+def assume_encodings(graph: Graph, wide: bool) -> Graph:
+    """The graph with arbitrary scales, which is enough to find out whether a target can run it."""
+    graph = copy_graph(graph)
+    narrow = {x for node in graph.nodes if node.target is aten.bmm.default for x in node.all_input_nodes}
+    for node in filter(is_float, graph.nodes):
+        if not is_constant(node) or not any(user.target in WEIGHTED for user in node.users):
+            node.meta["encoding"] = encoding_for((-8, 8), wide and node not in narrow)
+        elif node.meta["val"].dim() > 1:
+            node.meta["steps"] = node.meta["val"].flatten(1).abs().amax(1).clamp(min=0.1) / 127
+    return graph

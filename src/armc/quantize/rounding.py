@@ -1,0 +1,134 @@
+"""Rounding a layer's weights so that the errors cancel in its output."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from armc.passes.graph import aten
+
+_MAX_COLUMNS = 1024  # wider layers are cut into blocks that do not compensate for one another
+_PANEL = 64
+
+
+class Layer:
+    """One weight tensor, the nodes that apply it, and the statistics of what it multiplies."""
+
+    def __init__(self, nodes: Sequence[Any]) -> None:
+        self.nodes = list(nodes)
+        first = nodes[0]
+        self.weight: Tensor = first.args[1].meta["val"]
+        self.groups = first.args[6] if first.target is aten.conv2d.default else 1
+        self.columns = self.weight[0].numel()
+        self.blocks = math.ceil(self.columns / _MAX_COLUMNS)
+        self.width = math.ceil(self.columns / self.blocks)
+        self.count = 0
+        self._sum = torch.zeros(self.groups * self.blocks, self.width)
+        self._products = torch.zeros(self.groups * self.blocks, self.width, self.width)
+
+    def _blocked(self, rows: Tensor) -> Tensor:
+        """[groups, rows, columns] -> [groups * blocks, width, rows]"""
+        padded = F.pad(rows, (0, self.blocks * self.width - self.columns))
+        return padded.unflatten(2, (self.blocks, self.width)).permute(0, 2, 3, 1).flatten(0, 1)
+
+    def observe(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> None:
+        """`share` is the part of all samples that this batch is."""
+        wanted = math.ceil(max(4 * self.width, 2048) * share)
+        if node.target is aten.conv2d.default:
+            patches = _patches(node, batch.flatten(0, 1), self.weight.shape[2:])
+        else:
+            patches = batch.reshape(-1, self.columns)[:, None, None]
+        total = math.prod(patches.shape[:3])
+        chosen = torch.randint(total, (wanted,), generator=generator) if total > 2 * wanted else torch.arange(total)
+        rows = patches[torch.unravel_index(chosen, patches.shape[:3])].reshape(len(chosen), self.groups, -1)
+        columns = self._blocked(rows.transpose(0, 1).nan_to_num(0, 0, 0))
+        self.count += len(chosen)
+        self._sum += columns.sum(2)
+        self._products.baddbmm_(columns, columns.mT)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self._sum / self.count
+
+    @cached_property
+    def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order of the columns, and U and D of their covariance U D Uᵀ, with U unit upper triangular."""
+        covariance = torch.baddbmm(self._products / self.count, self.mean[..., None], self.mean[:, None], alpha=-1)
+        variance = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
+        # The fewer the rows, the more of the correlation is chance; and a quiet column may be loud on other data.
+        doubt = max(self.width / (self.width + 4 * self.count), 0.01)
+        floor = (
+            doubt * 0.25 * variance.mean(1, True)
+            + (1e-3 + 1 / self.count) * self.mean**2
+            + 1e-4 * variance.mean()
+            + 1e-30
+        )
+        covariance = covariance * (1 - doubt) + torch.diag_embed(doubt * variance + floor)
+        order = variance.argsort(dim=1, stable=True)  # rising, because the last column is rounded first
+        ordered = covariance.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+        lower, failed = torch.linalg.cholesky_ex(ordered)
+        if failed.any():
+            lower = torch.diag_embed(ordered.diagonal(dim1=1, dim2=2).abs().sqrt())
+        roots = lower.diagonal(dim1=1, dim2=2)
+        return order.flip(1), (lower / roots[:, None]).flip(1, 2), roots.square()
+
+    def exposure(self, compensated: bool) -> Tensor:
+        """Per output channel, the variance of the output's error if each weight errs with variance 1."""
+        variances = self._factors[2] if compensated else self._products.diagonal(dim1=1, dim2=2) / self.count
+        return variances.reshape(self.groups, -1).sum(1).repeat_interleave(len(self.weight) // self.groups).double()
+
+    @cached_property
+    def grid(self) -> Tensor | None:
+        """The steps at which the weights are small whole numbers, as those of pooling are."""
+        rows = self.weight.flatten(1)
+        if rows.shape[1] > 8 and rows[0].unique().numel() > 0.9 * min(rows.shape[1], 255):
+            return None
+        steps = rows.abs().where(rows != 0, torch.inf).amin(1).nan_to_num(posinf=1.0)
+        multiples = rows / steps[:, None]
+        is_whole = multiples.abs().max() <= 127 and (multiples - multiples.round()).abs().max() < 1e-4
+        return steps if is_whole and rows.shape[1] > 1 else None
+
+    def round(self, steps: Tensor, compensated: bool) -> tuple[Tensor, Tensor]:
+        """The rounded weights, and what to add to the bias."""
+        scaled = self.weight.flatten(1) / steps[:, None]
+        if not compensated or self.grid is not None:
+            return (scaled.round().clamp(-127, 127) * steps[:, None]).reshape(self.weight.shape), torch.zeros(
+                len(steps)
+            )
+        order, upper, _ = self._factors
+        exact = self._blocked(scaled.unflatten(0, (self.groups, -1)))
+        ordered = _round_in_turn(exact.take_along_dim(order[..., None], 1), upper)
+        whole = ordered.take_along_dim(order.argsort(1)[..., None], 1)
+        drift = (self.mean[:, None] @ (exact - whole)).reshape(self.groups, self.blocks, -1).sum(1).flatten()
+        rows = whole.unflatten(0, (self.groups, self.blocks)).permute(0, 3, 1, 2).flatten(2)[..., : self.columns]
+        return (rows.flatten(0, 1) * steps[:, None]).reshape(self.weight.shape), drift * steps
+
+
+def _round_in_turn(exact: Tensor, upper: Tensor) -> Tensor:
+    """Each column makes up for the errors of those before it, as far as the inputs are correlated."""
+    whole, errors, feedback = torch.empty_like(exact), torch.empty_like(exact), upper.mT.contiguous()
+    for start in range(0, exact.shape[1], _PANEL):
+        end = min(start + _PANEL, exact.shape[1])
+        wanted = torch.baddbmm(exact[:, start:end], feedback[:, start:end, :start], errors[:, :start])
+        for column in range(start, end):
+            here = slice(column, column + 1)
+            value = torch.baddbmm(
+                wanted[:, column - start, None], feedback[:, here, start:column], errors[:, start:column]
+            )
+            whole[:, here] = value.round_().clamp_(-127, 127)
+            errors[:, here] = exact[:, here] - value
+    return whole
+
+
+def _patches(node: Any, images: Tensor, kernel: Sequence[int]) -> Tensor:
+    """[batch, height, width, channels, kernel height, kernel width], without a copy per patch."""
+    stride, pad, dilation = node.args[3:6]
+    windows = F.pad(images, (pad[1], pad[1], pad[0], pad[0])) if any(pad) else images
+    for axis in (0, 1):
+        windows = windows.unfold(2 + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])
+    return windows[..., :: dilation[0], :: dilation[1]].movedim(1, 3)

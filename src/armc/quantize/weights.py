@@ -1,0 +1,110 @@
+"""The step of each weight. Vela compresses weights by their entropy, so a coarser step costs less flash and time."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.passes.evaluation import evaluate
+from armc.quantize.hardware import elements
+from armc.quantize.plan import Plan
+from armc.quantize.rounding import Layer
+
+FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
+_COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
+
+
+@dataclass
+class Rounded:
+    constants: dict[Node, Tensor]  # weights and biases
+    steps: dict[Node, Tensor]  # by weight
+    noise: dict[Node, float]  # by layer
+    bits: float | None
+
+
+class Allocation:
+    """The noise of a step grows with its square and the cost falls with its logarithm.
+
+    So in the best allocation every weight adds the same noise per unit of what its bits cost.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.layers = plan, plan.observed.layers
+        hardware = plan.hardware
+        cycles = sum(hardware.cycles(node, {}, False) for node in plan.group_of if node.op == "call_function")
+        flash = sum(5 * layer.weight.numel() + 80 * len(layer.weight) for layer in self.layers) + 20_000
+        self.bit_costs = []  # the relative cost of one more bit for every weight of a layer
+        for layer in self.layers:
+            waits = 0.0
+            for node in layer.nodes:
+                fetch, compute = hardware.fetch_cycles(node), hardware.compute_cycles(node, False)
+                waits += hardware.fetch_cycles(node, 1) * fetch**2 / (fetch**2 + compute**2)
+            self.bit_costs.append(waits / cycles + FLASH_WORTH * layer.weight.numel() / flash)
+
+    def finest(self, layer: Layer) -> Tensor:
+        steps = layer.weight.flatten(1).abs().amax(1) / 127 if layer.grid is None else layer.grid
+        for node in layer.nodes:  # the bias must fit the accumulator, with room for its correction
+            encoding = self.plan.encoding(node.args[0])
+            limit = 2**28 if encoding.dtype is torch.int8 else 2**36
+            steps = steps.maximum(node.args[2].meta["val"].abs() / encoding.step / limit)
+        return steps.where(steps > 1e-30, steps.max().clamp(min=1e-8)).double()
+
+    def impact(self, layer: Layer, compensated: bool) -> Tensor:
+        """Per channel, the output noise for a step of 1."""
+        zeros = torch.zeros(len(layer.weight), dtype=torch.float64)
+        gain = sum(self.plan.sensitivity.gain.get(node, zeros) for node in layer.nodes)
+        return gain * layer.exposure(compensated) / 12 if layer.grid is None else zeros
+
+    def finest_noise(self, compensated: bool) -> float:
+        return sum((self.impact(layer, compensated) * self.finest(layer) ** 2).sum().item() for layer in self.layers)
+
+    def _curves(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """For each layer: its impact, the steps at a coarseness of 1, and the finest and coarsest steps."""
+        curves = []
+        for layer, cost in zip(self.layers, self.bit_costs, strict=True):
+            impact, finest = self.impact(layer, self.plan.compensates), self.finest(layer)
+            deviation = layer.weight.flatten(1).square().mean(1).sqrt().double().maximum(finest)
+            # A channel that was quiet on the samples may matter on other data, and like channels compress better.
+            cautious = impact + 0.25 * (impact * deviation**2).mean() / deviation**2
+            steps = (cost / len(impact) / cautious).sqrt().nan_to_num(0, 0)
+            curves.append((impact, steps, finest, (deviation * _COARSEST).maximum(finest)))
+        return curves
+
+    def coarseness_for(self, noise: float) -> float:
+        impact, steps, finest, coarsest = (torch.cat(column) for column in zip(*self._curves(), strict=True))
+        low, high = -40.0, 5.0
+        for _ in range(24):
+            middle = (low + high) / 2
+            reached = (impact * (steps * math.exp(middle / 2)).clamp(finest, coarsest) ** 2).sum()
+            low, high = (middle, high) if reached < noise else (low, middle)
+        return float(f"{math.exp(low):.3g}")
+
+    def round(self, coarseness: float | None) -> Rounded:
+        rounded, total_bits = Rounded({}, {}, {}, None), 0.0
+        curves = self._curves() if coarseness else [None] * len(self.layers)
+        for layer, curve in zip(self.layers, curves, strict=True):
+            steps = self.finest(layer) if curve is None else (curve[1] * math.sqrt(coarseness or 0)).clamp(*curve[2:])
+            weight, drift = layer.round(steps.float(), self.plan.compensates)
+            for node in layer.nodes:
+                rounded.constants |= {node.args[1]: weight, node.args[2]: node.args[2].meta["val"] + drift}
+                rounded.steps[node.args[1]] = steps.float()
+                rounded.noise[node] = 0 if curve is None else (curve[0] * steps**2).sum().item() / len(layer.nodes)
+            counts = (weight.flatten(1)[:, :512] / steps[:, None] + 127.5).long().flatten().bincount()
+            total_bits += torch.special.entr(counts / counts.sum()).sum().item() / math.log(2) * weight.numel()
+        if self.layers:
+            rounded.bits = total_bits / sum(elements(layer.nodes[0].args[1]) for layer in self.layers)
+        return rounded
+
+
+def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: list[int]) -> float:
+    """The output noise that other weights cause on some samples."""
+    weights, total = plan.observed.error_weights, 0.0
+    for batch in plan.calibration.batches(plan.graph, indices):
+        exact: dict[Node, Tensor] = {}
+        changed: dict[Node, Tensor] = {}
+        for results, replaced in ((exact, None), (changed, constants)):
+            evaluate(plan.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced)  # type: ignore[misc]
+        total += sum(((changed[n] - exact[n]).square() * weights[n]).nan_to_num(0, 0).sum().item() for n in weights)
+    return total / len(indices)

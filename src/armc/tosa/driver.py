@@ -1,0 +1,51 @@
+"""Applies TOSA passes operator by operator until none applies."""
+
+from collections.abc import Sequence
+
+from armc.errors import ArmcError, CannotLowerError
+from armc.registry import Pass, Tally
+from armc.tosa.builder import Builder
+from armc.tosa.ir import Graph, Value
+
+_MAX_SWEEPS = 200
+
+
+class Rewriter(Builder):
+    """What a pass gets: a builder that also knows the graph. A pass returns a value with the same elements, or None."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.readers = graph.readers()
+        self.seen: dict[object, Value] = {}  # for passes to remember values by, within one sweep
+
+    def private(self, value: Value, *ops: str) -> bool:
+        """Whether `value` is one of these operators and has one reader, so that it goes when that reader does."""
+        return value.op in ops and self.readers[value] <= 1
+
+    def run(self, passes: Sequence[Pass], tally: Tally) -> None:
+        for _ in range(_MAX_SWEEPS):
+            if not self._sweep(passes, tally):
+                return
+        raise ArmcError("the TOSA passes undo one another without end")
+
+    def _sweep(self, passes: Sequence[Pass], tally: Tally) -> bool:
+        self.readers, self.seen = self.graph.readers(), {}
+        replacements: dict[Value, Value] = {}
+        for value in self.graph.operators():
+            value.inputs = tuple(replacements.get(operand, operand) for operand in value.inputs)
+            self.origin = value.origin
+            for rule in passes:
+                if rule.operators and value.op not in rule.operators:
+                    continue
+                try:
+                    new = rule.function(self, value, **rule.options)
+                except CannotLowerError:  # the check of the target's limits reports what is left
+                    continue
+                if new is not None:
+                    new = replacements[value] = self.reshape(new, value.shape)
+                    self.readers[new] += self.readers[value]
+                    tally.record(rule, value.origin)
+                    break
+        self.graph.outputs = [replacements.get(value, value) for value in self.graph.outputs]
+        return bool(replacements)
