@@ -52,14 +52,16 @@ def _apply(rule: Pass, node: Node) -> bool:
             result = _result(rule, node)
         except CannotLowerError as error:
             node.meta["refusal"], result = str(error), None
-        if result is not None:
-            _replace(node, result, rule)
-    created = []
-    while (new := (created[-1] if created else node).next) is not following:
+        pairs = [] if result is None else _replacements(node, result, rule)
+    created, new = [], node.next
+    while new is not following:
         new.meta.setdefault("origin", origin_of(node))
         created.append(new)
-    erase_unused([node, *created] if result is not None else created)
-    return result is not None
+        new = new.next
+    for old, new in pairs:
+        old.replace_all_uses_with(new)
+    erase_unused([*(old for old, _ in pairs), *created])
+    return bool(pairs)
 
 
 def _result(rule: Pass, node: Node) -> Any:
@@ -70,16 +72,12 @@ def _result(rule: Pass, node: Node) -> Any:
     return rule.function(*arguments(node), **map_arg(node.kwargs, tensor_of))
 
 
-def _replace(node: Node, result: Tensor | Sequence[Tensor | None], rule: Pass) -> None:
-    if isinstance(result, Tensor):
-        if tuple(result.shape) != shape_of(node):
-            raise ArmcError(f"{rule.name} turned {node.target} of shape {shape_of(node)} into {tuple(result.shape)}")
-        new = node_of(node.graph, result.to(dtype_of(node)) if result.dtype is not dtype_of(node) else result)
-        node.replace_all_uses_with(new)
-        return
-    for item in list(node.users):
-        _replace(item, result[item.args[1]], rule)  # type: ignore[index, arg-type]
-        node.graph.erase_node(item)
+def _replacements(node: Node, result: Any, rule: Pass) -> list[tuple[Node, Node]]:
+    if not isinstance(result, Tensor):
+        return [pair for item in node.users for pair in _replacements(item, result[item.args[1]], rule)]
+    if tuple(result.shape) != shape_of(node):
+        raise ArmcError(f"{rule.name} turned {node.target} of shape {shape_of(node)} into {tuple(result.shape)}")
+    return [(node, node_of(node.graph, result if result.dtype is dtype_of(node) else result.to(dtype_of(node))))]
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:
