@@ -162,7 +162,7 @@ def _materialize(description: Any) -> Any:
     kind, arg = description
     if kind is Tensor:
         return torch.empty(arg[0], dtype=arg[1], device="meta")
-    return [*map(_materialize, arg)] if kind is list else arg
+    return [*map(_materialize, arg)] if kind is list else "meta" if kind is torch.device else arg
 
 
 @lru_cache(maxsize=4096)
