@@ -11,3 +11,4 @@ add:
     - clip-ranges
     - compensate-rounding
     - widen-tensors
+    - correct-bias

@@ -28,6 +28,7 @@ def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
     offsets, limit = (offsets / units).round(), 2**38 if x.value.dtype is torch.int16 else 2**30
     if offsets.abs().max() >= limit:
         raise CannotLowerError("its bias overflows the accumulator at the scales that the model brings")
+    g.slack[g.node] = units.max().item() / g.out.scale / 2  # from rounding the bias
     integers = (filters / steps[:, None, None, None]).round_().to(torch.int8)
     return Convolution(integers, offsets.long(), units / g.out.scale, g.out, **geometry)
 

@@ -30,8 +30,14 @@ class Calibration:
         given = dict(enumerate(self.samples[index])) | {place: states[index] for place, states in self.carried.items()}
         return [given[place] for place in sorted(given)]
 
-    def batches(self, graph: Graph, indices: Sequence[int]) -> Iterator[list[Tensor]]:
-        size = _batch_size(graph)
+    def together(self, graph: Graph) -> list[Tensor]:
+        """As many fitted samples as one forward pass can hold."""
+        largest = max(math.prod(shape_of(node)) for node in graph.nodes if node.op != "get_attr" and node.users)
+        indices = self.spread(max(1, min(_BATCH_ELEMENTS // 2 // largest, 24)))
+        return next(self.batches(graph, indices, len(indices)))
+
+    def batches(self, graph: Graph, indices: Sequence[int], size: int = 0) -> Iterator[list[Tensor]]:
+        size = size or _batch_size(graph)
         for start in range(0, len(indices), size):
             columns = zip(*(self.inputs(index) for index in indices[start : start + size]), strict=True)
             yield [_channels_last(torch.stack(column)) for column in columns]
@@ -39,6 +45,12 @@ class Calibration:
     def judged(self, graph: Graph) -> Sequence[int]:
         """The samples to measure the error on: those held out if there are any, and fewer for a large model."""
         return (self.held_out or self.fitted)[: max(8, _batch_size(graph))]
+
+    def probed(self, graph: Graph) -> Sequence[int]:
+        """The judged samples, and fitted ones too for a small model, whose few outputs say little per sample."""
+        judged = self.judged(graph)
+        extra = _batch_size(graph) // 2 - len(judged) if self.held_out else 0
+        return [*judged, *self.fitted[: max(extra, 0)]]
 
     def spread(self, most: int) -> Sequence[int]:
         """At most this many of the fitted samples, evenly spaced."""

@@ -25,40 +25,40 @@ def clip_ranges(plan: Plan) -> list[Node]:
 def compensate_rounding(plan: Plan) -> list[Node]:
     """weights rounded to nearest -> each one's error made up by later weights and the bias"""
     plan.compensates = True
+    plan.__dict__.pop("sensitivity", None)
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]
 
 
-def allowed_noise(plan: Plan, ample: float = 32.0, poor: float = 20.0, margin: float = 1.0) -> float:
-    """That of plain 8-bit quantization and a margin, but no less than is ample, and no more than is poor."""
-    if plan.wishes.min_sqnr is not None:
-        return noise_of(plan.wishes.min_sqnr + 0.5)
-    plain = (plan.activation_noise + Allocation(plan).finest_noise(compensated=False)) * noise_of(-margin)
-    return plain if plan.wishes.activations == 16 else min(max(plain, noise_of(ample)), noise_of(poor))
-
-
 @rewrites("quantize")
-def widen_tensors(
-    plan: Plan, *, ample: float = 32.0, poor: float = 20.0, margin: float = 1.0, price: float = 0.04
-) -> list[Node]:
-    """the 8-bit tensors that cause most of the error -> 16 bits, where a dB costs at most `price` of the cycles"""
-    allowed, before = allowed_noise(plan, ample, poor, margin), set(plan.wide)
-    widener, allocation = Widener(plan), Allocation(plan)
-    weights, weight_cost = allocation.finest_noise(plan.compensates), sum(allocation.bit_costs)
-    price = price if plan.wishes.min_sqnr is None else math.inf
-    while candidate := widener.best(output_noise=allowed / 2):
-        move, removed, cost = candidate
-        noise = plan.activation_noise
-        removed = min(removed, noise)
-        if noise + weights > allowed:
-            worth = price * _DB * math.log((noise + weights + 1e-30) / (noise - removed + weights + 1e-30))
-            worth = worth if removed > (noise + weights) / 1000 else 0
-        else:  # the noise that is removed here can go into coarser weights: a bit for each factor of four
-            worth = weight_cost * math.log((allowed - noise + removed + 1e-30) / (allowed - noise + 1e-30), 4)
-        if cost >= worth:
-            break
-        widener.apply(move)
-    reached = (plan.activation_noise + weights) * noise_of(-margin)
-    plan.allowed_noise = allowed if plan.wishes.min_sqnr is not None else max(allowed, reached)
+def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.04, margin: float = 1.0) -> list[Node]:
+    """the 8-bit tensors that cause most of the error -> 16 bits, where that is worth its cycles
+
+    A dB is worth `price` of the cycles up to 20 dB, half as much for every 4 dB more, and nothing beyond `ample`.
+    Coarser weights may then give back `margin` dB, or all that is beyond `ample`.
+    """
+    before, widener, allocation = set(plan.wide), Widener(plan), Allocation(plan)
+    weights, wanted = allocation.finest_noise() + 1e-30, plan.wishes.min_sqnr
+    enough = noise_of(ample if wanted is None else wanted + 0.5)
+
+    def worth_in_accuracy(removed: float) -> float:
+        noise = plan.activation_noise + weights
+        if noise <= enough or removed < noise / 1000:
+            return 0
+        left = max(noise - removed, weights)
+        rate = price * min(1, 2 ** ((20 + _DB * math.log(noise)) / 4)) if wanted is None else math.inf
+        return rate * _DB * math.log(noise / left)
+
+    def worth_in_weights(removed: float) -> float:
+        """Four times the noise saves a bit."""
+        spare = max(allowed - plan.activation_noise, weights)
+        return sum(allocation.bit_costs) * math.log(min(spare + removed, ceiling) / spare, 4) if spare < ceiling else 0
+
+    widener.widen(worth_in_accuracy, output_noise=max(enough, noise_of(26)) if wanted is None else enough / 2)
+    allowed = enough if wanted is not None else max(enough, (plan.activation_noise + weights) * noise_of(-margin))
+    if plan.wishes.activations == 16 and wanted is None:
+        allowed = weights
+    ceiling, plan.allowed_noise = allocation.coarsest_noise(), allowed
+    widener.widen(worth_in_weights, output_noise=math.inf)
     return [group.members[0] for group in plan.groups if group in plan.wide - before]
 
 
@@ -66,4 +66,11 @@ def widen_tensors(
 def coarsen_weights(plan: Plan) -> list[Node]:
     """8-bit weights -> coarser steps, which Vela compresses further, as far as the allowed noise goes"""
     plan.coarsens = True
+    return [node for node in plan.graph.nodes if node.target in WEIGHTED]
+
+
+@rewrites("quantize")
+def correct_bias(plan: Plan) -> list[Node]:
+    """the shift that rounded activations give a channel's mean -> taken out of its bias"""
+    plan.corrects = True
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]

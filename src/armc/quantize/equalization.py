@@ -1,6 +1,7 @@
 """Scales each channel of a tensor up to the tensor's range, and undoes it in the weights that read it."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,16 @@ def _commutes(node: Any) -> bool:
     return node.target in (*resampling, aten.sum.dim_IntList, aten.amax.default, aten.expand.default)
 
 
+def _bounds(peaks: Tensor) -> Tensor:
+    """What each channel may reach on new samples, judged by how far one sample has surpassed all the others."""
+    if len(peaks) < 4:
+        return peaks.max().expand(peaks.shape[1])
+    highest, second = peaks.topk(2, 0).values
+    growth = (highest / second).nan_to_num(1).quantile(0.9).square().clamp(max=2)
+    surprise = (highest - growth * second).max().clamp(min=0)  # a channel that is silent until its feature appears
+    return growth * highest + 2 * surprise + highest.max() / 64
+
+
 @rewrites("quantize")
 def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
     """channels of unequal range -> equal ones, with the factors folded into the neighbouring weights"""
@@ -111,23 +122,21 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
     roots = np.array([channels.root(channel) for channel in range(len(channels.parents))])
     tracks = {node: (axis, torch.from_numpy(roots[indices])) for node, (axis, indices) in channels.tracks.items()}
     tracks = {node: track for node, track in tracks.items() if track[1].any()}
-    peaks: dict[Node, Tensor] = {}
+    peaks: dict[Node, list[Tensor]] = defaultdict(list)  # by sample and channel
 
     def observe(node: Node, batch: Tensor) -> None:
         user = sole_user(node)
         if node in tracks and not (user and user.target is aten.clamp.default):
-            others = [dim for dim in range(batch.dim()) if dim != tracks[node][0] + 1]
-            peak = batch.amax(others).maximum(-batch.amin(others)).nan_to_num(0, 0)
-            peaks[node] = peak.maximum(peaks.get(node, peak))
+            rows = batch.movedim(tracks[node][0] + 1, -1).reshape(len(batch), -1, len(tracks[node][1]))
+            peaks[node].append(rows.amax(1).maximum(-rows.amin(1)).nan_to_num(0, 0))
 
     samples = plan.calibration.spread(_SAMPLES)
     for batch in plan.calibration.batches(plan.graph, samples if tracks else []):
         evaluate(plan.graph, batch, observe)
     factors = torch.full([len(roots)], most)
-    for node, peak in peaks.items():
-        # The fewer values of a channel were seen, the more room it keeps.
-        doubt = 1 / most + 1.5 / math.sqrt(len(samples) * math.prod(shape_of(node)) / len(peak))
-        factors.scatter_reduce_(0, tracks[node][1], (peak.max() / (peak + doubt * peak.max())).nan_to_num(1), "amin")
+    for node, batches in peaks.items():
+        seen = torch.cat(batches)
+        factors.scatter_reduce_(0, tracks[node][1], (seen.max() / _bounds(seen)).clamp(max=most).nan_to_num(1), "amin")
     factors = factors.clamp(min=1).index_fill(0, torch.tensor(0), 1)
 
     changed = []

@@ -2,6 +2,7 @@
 
 import fnmatch
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,15 +16,14 @@ from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of
 from armc.passes.primitives import HUGE, WEIGHTED
 from armc.passes.tables import formula_of
-from armc.quantize import sensitivity
 from armc.quantize.calibration import Calibration
 from armc.quantize.groups import Group, find_groups
 from armc.quantize.hardware import Hardware
 from armc.quantize.ranges import Histogram, Range, clipped_range, encoding_for, observed_range
 from armc.quantize.rounding import Layer
+from armc.quantize.sensitivity import Sensitivity, error_weights, results_of
 from armc.tosa.ir import Encoding
 
-_PROBED_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Plan:
         self.clips = False
         self.compensates = False
         self.coarsens = False
-        self.allowed_noise: float | None = None
+        self.corrects = False
+        self.allowed_noise = noise_of(32 if wishes.min_sqnr is None else wishes.min_sqnr)
 
     def _fixed_widths(self) -> dict[Group, bool]:
         wishes, fixed = self.wishes, {}
@@ -104,7 +105,7 @@ class Plan:
         histograms = {leaf: Histogram() for group in self.groups for leaf in group.leaves if not is_constant(leaf)}
         layers = [Layer(nodes) for nodes in self.weight_users]
         layer_of = {node: layer for layer in layers for node in layer.nodes}
-        energies = dict.fromkeys(sensitivity.results_of(self.graph), torch.zeros(()))
+        energies = dict.fromkeys(results_of(self.graph), torch.zeros(()))
         generator, total = torch.Generator().manual_seed(0), len(self.calibration.fitted)
 
         def observe(node: Node, batch: Tensor) -> None:
@@ -118,25 +119,36 @@ class Plan:
 
         for batch in self.calibration.batches(self.graph, self.calibration.fitted):
             evaluate(self.graph, batch, observe)
-        weights = {node: sensitivity.error_weights(node, energy) for node, energy in energies.items()}
+        weights = {node: error_weights(node, energy) for node, energy in energies.items()}
         self._ranges: dict[tuple[Group, bool], Range] = {}
         return Observations(histograms, layers, weights)
 
     @cached_property
-    def sensitivity(self) -> sensitivity.Sensitivity:
+    def sensitivity(self) -> Sensitivity:
+        """On samples that were not fitted to, as far as they go, so that clipping and overfitting show."""
         narrow = {node: self.encoding(node, wide=False) for group in self.groups for node in group.sources}
-        samples = self.calibration.spread(_PROBED_SAMPLES) if narrow else []
-        return sensitivity.measure(
-            self.graph, self.calibration.batches(self.graph, samples), narrow, self.observed.error_weights
-        )
+        trials = {}
+        for layer in self.observed.layers:
+            weight, drift = layer.round(layer.trial_steps, self.compensates)
+            trials |= dict.fromkeys(layer.nodes, (weight - layer.weight, drift))
+        found, samples = Sensitivity(narrow, trials), self.calibration.probed(self.graph) if narrow else []
+        found.measure(self.graph, self.calibration.batches(self.graph, samples), len(samples), self.observed.error_weights)
+        return found
 
     def noise(self, groups: Iterable[Group]) -> float:
         """What storing these in 8 bits adds to the output."""
-        return sum(self.sensitivity.noise[node] for group in groups for node in group.sources)
+        return math.fsum(self.sensitivity.noise[node] for group in groups for node in group.sources)
 
     @property
     def activation_noise(self) -> float:
-        return self.noise(group for group in self.groups if group not in self.wide)
+        wide = (self.noise([group]) * (self._headroom(group) / 128) ** 2 for group in self.wide)
+        return self.noise(group for group in self.groups if group not in self.wide) + math.fsum(wide)
+
+    def _headroom(self, group: Group) -> float:
+        """Sixteen bits have range to spare, unless the tensor is very sensitive, or a table spreads 512 knots over it."""
+        feeds_table = any(formula_of(user) for leaf in group.leaves for user in leaf.users)
+        harmless = 128 * math.sqrt(noise_of(50) / (self.noise([group]) + 1e-30))
+        return max(1, min(harmless, 1.5 if feeds_table else 3))
 
     def range(self, group: Group, wide: bool) -> Range:
         histograms, clips = self.observed.histograms, self.clips and not wide
@@ -147,7 +159,7 @@ class Plan:
     def encoding(self, node: Node, wide: bool | None = None) -> Encoding:
         group = self.group_of[node]
         wide = group in self.wide if wide is None else wide
-        encoding = encoding_for(self.range(group, wide), wide)
+        encoding = encoding_for(self.range(group, wide), wide, self._headroom(group) if wide else 1)
         return replace(encoding, scale=torch.tensor(encoding.step * group.gains.get(node, 1.0)).item())
 
     def encodings(self) -> dict[Node, Encoding]:

@@ -10,11 +10,10 @@ from torch.fx import Graph, Node
 from armc.passes.graph import aten, copy_graph, is_constant, is_float, origin_of
 from armc.passes.primitives import WEIGHTED
 from armc.quantize.calibration import Calibration
-from armc.quantize.choices import allowed_noise
 from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
 from armc.quantize.ranges import encoding_for
-from armc.quantize.weights import Allocation, Rounded, measured_noise
+from armc.quantize.weights import Allocation, Rounded, correct_biases, measured_noise
 from armc.registry import Pass, Tally
 
 
@@ -38,7 +37,10 @@ def quantize(
         for node in rule.function(plan, **rule.options):
             tally.record(rule, origin_of(node))
     coarseness, rounded = _round_weights(plan)
-    for node, encoding in plan.encodings().items():
+    encodings = plan.encodings()
+    if plan.corrects and rounded.constants:
+        correct_biases(plan, rounded.constants, encodings)
+    for node, encoding in encodings.items():
         node.meta["encoding"] = encoding
     for node, histogram in plan.observed.histograms.items():
         node.meta["range"] = min(histogram.lows), max(histogram.highs)
@@ -52,7 +54,7 @@ def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
     allocation = Allocation(plan)
     if plan.wishes.coarseness or not plan.coarsens or not allocation.layers:
         return plan.wishes.coarseness, allocation.round(plan.wishes.coarseness)
-    spare = (plan.allowed_noise or allowed_noise(plan)) - plan.activation_noise
+    spare = plan.allowed_noise - plan.activation_noise
     coarseness = allocation.coarseness_for(spare)
     rounded = allocation.round(coarseness)
     if plan.calibration.held_out and (predicted := sum(rounded.noise.values())) > 0:

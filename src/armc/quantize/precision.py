@@ -1,7 +1,7 @@
 """Which tensors get 16 bits, and how much noise the model may have."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
@@ -26,7 +26,8 @@ class Widener:
         self.operators: dict[Group, set[Node]] = {group: set() for group in plan.groups}
         for node, group in plan.group_of.items():
             self.operators[group] |= {n for n in (node, *node.users) if n.op == "call_function" and n in plan.group_of}
-        self.moves = [(move, plan.noise(move)) for move in self._moves()]
+        self.outputs = [group for group in plan.groups if group.is_output]
+        self.moves = [(move, plan.noise(move - plan.wide)) for move in self._moves()]
         self.cycles, self.peak = self._load({n for nodes in self.operators.values() for n in nodes}, frozenset())
         self._increases: dict[Move, tuple[float, float]] = {}
 
@@ -68,16 +69,22 @@ class Widener:
         cycles, peak = self._increase(move)
         return max(cycles / (self.cycles + 1) + _SRAM_WORTH / _PEAK_POWER * math.log1p(peak / (self.peak + 1)), 1e-4)
 
-    def best(self, output_noise: float) -> tuple[Move, float, float] | None:
-        """A move, the noise that it removes and its cost. Inputs and outputs stay 8-bit below `output_noise`."""
-        candidates = []
-        for move, noise in self.moves:
-            at_edge = [group for group in move if group.is_output and group not in self.plan.wide]
-            if noise > 0 and all(self.plan.noise([group]) > output_noise for group in at_edge):
-                candidates.append((move, noise, self.cost(move)))
-        return max(candidates, key=lambda candidate: candidate[1] / candidate[2], default=None)
+    def widen(self, worth: Callable[[float], float], output_noise: float) -> None:
+        """Make moves while the noise that they remove is worth their cost.
 
-    def apply(self, move: Move) -> None:
+        An output keeps its 8 bits unless they alone cause more than `output_noise`.
+        """
+        while True:
+            kept = {g for g in self.outputs if g not in self.plan.wide and self.plan.noise([g]) <= output_noise}
+            offers = [(noise, self.cost(move), move) for move, noise in self.moves if noise > 0 and not move & kept]
+            # The last of a few large errors is worth more than its size suggests, so the largest is offered too.
+            ranked = [max(offers, key=key) for key in (lambda o: o[0] / o[1], lambda o: o[0]) if offers]
+            move = next((move for noise, cost, move in ranked if cost < worth(noise)), None)
+            if move is None:
+                return
+            self._apply(move)
+
+    def _apply(self, move: Move) -> None:
         cycles, peak = self._increase(move)
         self.cycles, self.peak = self.cycles + cycles, self.peak + peak
         self.plan.wide |= move
@@ -86,7 +93,7 @@ class Widener:
         self.moves = [
             (
                 other,
-                self.plan.noise(sorted(other - self.plan.wide, key=lambda g: g.members[0])) if other & move else noise,
+                self.plan.noise(other - self.plan.wide) if other & move else noise,
             )
             for other, noise in self.moves
         ]

@@ -21,7 +21,6 @@ _BINS = 1024
 _MAX_COUNTED = 1 << 17  # elements per sample; the extremes are always exact
 _MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 _CLIPPING_WEIGHT = 4.0  # clipping errs in one direction, on the values that matter most
-_WIDE_HEADROOM = 1.5
 
 
 @dataclass
@@ -152,7 +151,7 @@ def _errors(histogram: Histogram, reader: Any, lows: Tensor, highs: Tensor) -> T
     return errors / ((counts * exact**2).sum() / counts.sum() + 1e-30) if half > 0 else errors * 0
 
 
-def encoding_for(bounds: Range, wide: bool, headroom: float = _WIDE_HEADROOM) -> Encoding:
+def encoding_for(bounds: Range, wide: bool, headroom: float = 1.0) -> Encoding:
     """Scales are float32, as the firmware and PyTorch hold them."""
     low, high = min(bounds[0], 0.0), max(bounds[1], 0.0)
     if high - low < 1e-12:

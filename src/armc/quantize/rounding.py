@@ -93,6 +93,20 @@ class Layer:
         is_whole = multiples.abs().max() <= 127 and (multiples - multiples.round()).abs().max() < 1e-4
         return steps if is_whole and rows.shape[1] > 1 else None
 
+    @cached_property
+    def deviation(self) -> Tensor:
+        return self.weight.flatten(1).square().mean(1).sqrt()
+
+    @cached_property
+    def finest(self) -> Tensor:
+        steps = self.weight.flatten(1).abs().amax(1) / 127 if self.grid is None else self.grid
+        return steps.where(steps > 1e-30, steps.max().clamp(min=1e-8))
+
+    @property
+    def trial_steps(self) -> Tensor:
+        """Typical ones, at which the effect of rounding is measured."""
+        return self.finest if self.grid is not None else self.finest.maximum(self.deviation / 8)
+
     def round(self, steps: Tensor, compensated: bool) -> tuple[Tensor, Tensor]:
         """The rounded weights, and what to add to the bias."""
         scaled = self.weight.flatten(1) / steps[:, None]

@@ -7,7 +7,8 @@ All figures are noise-to-signal ratios, summed over the outputs.
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +20,6 @@ from armc.passes.primitives import HUGE, VIEWS, WEIGHTED, channel_axis
 from armc.tosa.ir import Encoding
 
 _PROBED_ELEMENTS = 1 << 24
-
-
-@dataclass
-class Sensitivity:
-    noise: dict[Node, float] = field(default_factory=lambda: defaultdict(float))  # from storing a tensor in 8 bits
-    gain: dict[Node, Tensor] = field(default_factory=dict)  # per channel of a layer, for an error of variance 1
 
 
 def results_of(graph: Graph) -> list[Node]:
@@ -53,49 +48,54 @@ def error_weights(node: Node, energy: Tensor) -> Tensor:
     return (1 / (totals * (totals > 0).sum())).nan_to_num(0, 0)[parts]
 
 
-def measure(
-    graph: Graph, batches: Iterable[list[Tensor]], encodings: dict[Node, Encoding], weights: dict[Node, Tensor]
-) -> Sensitivity:
-    """`encodings` are those of the tensors that get rounded, and `weights` those of `error_weights`."""
-    found, generator, count = Sensitivity(), torch.Generator().manual_seed(0), 0
-    elements = sum(math.prod(shape_of(node)) for node in encodings)
-    for batch in batches:
-        probes = max(1, min(4, _PROBED_ELEMENTS // max(elements * len(batch[0]), 1)))
-        count += probes * len(batch[0])
-        results: dict[Node, Tensor] = {}
+class Sensitivity:
+    def __init__(self, encodings: dict[Node, Encoding], trials: dict[Node, tuple[Tensor, Tensor]]) -> None:
+        """`encodings` are those of the tensors that get rounded, and `trials` the errors of layers' weights and biases."""
+        self.encodings, self.trials = encodings, trials
+        self.noise: dict[Node, float] = defaultdict(float)  # from storing a tensor in its encoding
+        self.trial_noise: dict[Node, float] = defaultdict(float)
+        self.gain: dict[Node, Tensor] = {}  # per channel of a layer, for independent errors of variance 1
 
-        def watch(node: Node, x: Tensor, results: dict[Node, Tensor] = results) -> Tensor:
-            if node in encodings:
+    def measure(self, graph: Graph, batches: Iterable[list[Tensor]], count: int, weights: dict[Node, Tensor]) -> None:
+        """`count` is the number of samples, and `weights` are those of `error_weights`."""
+        generator = torch.Generator().manual_seed(0)
+        probes = max(1, min(4, _PROBED_ELEMENTS // max(sum(math.prod(shape_of(x)) for x in self.encodings) * count, 1)))
+        for batch in batches:
+            results = {node: y for node, y in self._forward(graph, batch).items() if node in weights and y.requires_grad}
+            for _ in range(probes if results else 0):
+                signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
+                seeds = [sign * (weights[y] / (probes * count)).sqrt() for sign, y in zip(signs, results, strict=True)]
+                torch.autograd.backward(list(results.values()), seeds, retain_graph=True)
+
+    @torch.enable_grad()
+    def _forward(self, graph: Graph, batch: list[Tensor]) -> dict[Node, Tensor]:
+        values: dict[Node, Tensor] = {}
+
+        def watch(node: Node, x: Tensor) -> Tensor:
+            if node in self.encodings:
                 x = x if x.requires_grad else x.detach().requires_grad_()
-                x.register_hook(
-                    lambda gradient, value=x.detach(): _record(found, node, value, gradient, encodings[node])
-                )
-            if node in weights:
-                results[node] = x
+                source = values[node.args[0]].detach() if node in self.trials else None  # type: ignore[index]
+                x.register_hook(partial(self._record, node, x.detach(), source))
+            values[node] = x
             return x
 
-        with torch.enable_grad():
-            evaluate(graph, batch, watch)
-        results = {node: y for node, y in results.items() if y.requires_grad}
-        for _ in range(probes if results else 0):
-            signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
-            seeds = [sign * weights[node].sqrt() for sign, node in zip(signs, results, strict=True)]
-            torch.autograd.backward(list(results.values()), seeds, retain_graph=True)
-    found.noise = defaultdict(float, {node: total / count for node, total in found.noise.items()})
-    found.gain = {node: total / count for node, total in found.gain.items()}
-    return found
+        evaluate(graph, batch, watch)
+        return values
 
+    def _record(self, node: Any, x: Tensor, source: Tensor | None, gradient: Tensor) -> Tensor | None:
+        cleaned = None if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
+        gradient = gradient if cleaned is None else cleaned
+        axis = 1 + channel_axis(node) if node.target in WEIGHTED else 2 if x.dim() == 5 else x.dim() - 1
+        others = [dim for dim in range(1, x.dim()) if dim != axis]
 
-def _record(found: Sensitivity, node: Node, x: Tensor, gradient: Tensor, encoding: Encoding) -> Tensor | None:
-    cleaned = None if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
-    gradient = gradient if cleaned is None else cleaned
-    axis = 1 + channel_axis(node) if node.target in WEIGHTED else 2 if x.dim() == 5 else x.dim() - 1
-    others = [dim for dim in range(1, x.dim()) if dim != axis]
-    low, high = (limit - encoding.zero_point for limit in encoding.limits)
-    effect = (x / encoding.step).round_().clamp_(low, high).mul_(encoding.step).sub_(x).mul_(gradient)
-    # Errors within a channel can have a common cause, such as a flat background, so they are summed before squaring.
-    coherent = effect.sum(others) if others else effect
-    found.noise[node] += coherent.where(coherent.abs() < HUGE**0.25, 0).double().square().sum().item()
-    if node.target in WEIGHTED:
-        found.gain[node] = found.gain.get(node, 0) + gradient.square().sum([0, *others]).double()
-    return cleaned
+        def noise(errors: Tensor) -> float:
+            # The errors of a channel can have one cause, such as a flat background, so they are summed, then squared.
+            effect = errors.mul_(gradient).sum(others) if others else errors.mul_(gradient)
+            return effect.where(effect.abs() < HUGE**0.25, 0).double().square().sum().item()
+
+        self.noise[node] += noise(self.encodings[node].rounded(x).sub_(x))
+        if source is not None:
+            errors = node.target(source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node], *node.args[3:])
+            self.trial_noise[node] += noise(errors.reshape(x.shape))
+            self.gain[node] = self.gain.get(node, 0) + gradient.square().sum([0, *others]).double()
+        return cleaned

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.evaluation import evaluate
+from armc.passes.primitives import channel_axis
 from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan
 from armc.quantize.rounding import Layer
+from armc.tosa.ir import Encoding
 
 FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
 _COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
@@ -44,32 +47,37 @@ class Allocation:
             self.bit_costs.append(waits / cycles + FLASH_WORTH * layer.weight.numel() / flash)
 
     def finest(self, layer: Layer) -> Tensor:
-        steps = layer.weight.flatten(1).abs().amax(1) / 127 if layer.grid is None else layer.grid
+        steps = layer.finest
         for node in layer.nodes:  # the bias must fit the accumulator, with room for its correction
             encoding = self.plan.encoding(node.args[0])
             limit = 2**28 if encoding.dtype is torch.int8 else 2**36
             steps = steps.maximum(node.args[2].meta["val"].abs() / encoding.step / limit)
-        return steps.where(steps > 1e-30, steps.max().clamp(min=1e-8)).double()
+        return steps.double()
 
-    def impact(self, layer: Layer, compensated: bool) -> Tensor:
-        """Per channel, the output noise for a step of 1."""
-        zeros = torch.zeros(len(layer.weight), dtype=torch.float64)
-        gain = sum(self.plan.sensitivity.gain.get(node, zeros) for node in layer.nodes)
-        return gain * layer.exposure(compensated) / 12 if layer.grid is None else zeros
+    def impact(self, layer: Layer) -> Tensor:
+        """Per channel, the output noise for a step of 1: in theory's proportions, and as much as a trial showed."""
+        sensitivity, zeros = self.plan.sensitivity, torch.zeros(len(layer.weight), dtype=torch.float64)
+        gain = sum(sensitivity.gain.get(node, zeros) for node in layer.nodes)
+        theory = gain * layer.exposure(self.plan.compensates) / 12 if layer.grid is None else zeros
+        measured = sum(sensitivity.trial_noise[node] for node in layer.nodes)
+        return theory * max(measured / ((theory * layer.trial_steps**2).sum().item() + 1e-30), 0.5)
 
-    def finest_noise(self, compensated: bool) -> float:
-        return sum((self.impact(layer, compensated) * self.finest(layer) ** 2).sum().item() for layer in self.layers)
+    def finest_noise(self) -> float:
+        return sum((impact * finest**2).sum().item() for impact, _, finest, _ in self._curves())
+
+    def coarsest_noise(self) -> float:
+        return sum((impact * coarsest**2).sum().item() for impact, _, _, coarsest in self._curves())
 
     def _curves(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For each layer: its impact, the steps at a coarseness of 1, and the finest and coarsest steps."""
-        curves = []
+        curves, limit = [], _COARSEST if self.plan.wishes.min_sqnr is None else 3 * _COARSEST
         for layer, cost in zip(self.layers, self.bit_costs, strict=True):
-            impact, finest = self.impact(layer, self.plan.compensates), self.finest(layer)
-            deviation = layer.weight.flatten(1).square().mean(1).sqrt().double().maximum(finest)
+            impact, finest = self.impact(layer), self.finest(layer)
+            deviation = layer.deviation.double().maximum(finest)
             # A channel that was quiet on the samples may matter on other data, and like channels compress better.
             cautious = impact + 0.25 * (impact * deviation**2).mean() / deviation**2
             steps = (cost / len(impact) / cautious).sqrt().nan_to_num(0, 0)
-            curves.append((impact, steps, finest, (deviation * _COARSEST).maximum(finest)))
+            curves.append((impact, steps, finest, (deviation * limit).maximum(finest)))
         return curves
 
     def coarseness_for(self, noise: float) -> float:
@@ -108,3 +116,22 @@ def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: list[int]
             evaluate(plan.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced)  # type: ignore[misc]
         total += sum(((changed[n] - exact[n]).square() * weights[n]).nan_to_num(0, 0).sum().item() for n in weights)
     return total / len(indices)
+
+
+def correct_biases(plan: Plan, constants: dict[Node, Tensor], encodings: dict[Node, Encoding]) -> None:
+    """Shift each bias, layer by layer, so that its channels have the mean that they have in float."""
+    nodes = {layer.nodes[0] for layer in plan.observed.layers if len(layer.nodes) == 1}
+    batch = plan.calibration.together(plan.graph)
+    means: dict[Node, Tensor] = {}
+
+    def mean_of(node: Node, x: Tensor) -> Tensor:
+        return x.mean([dim for dim in range(x.dim()) if dim != channel_axis(node) + 1], True)
+
+    def correct(node: Any, x: Tensor) -> Tensor:
+        if node in nodes and x.numel() >= 64 * means[node].numel():
+            shift = (means[node] - mean_of(node, x)).nan_to_num(0, 0, 0)
+            constants[node.args[2]], x = constants[node.args[2]] + shift.flatten(), x + shift
+        return encodings[node].rounded(x) if node in encodings else x
+
+    evaluate(plan.graph, batch, lambda node, x: means.update({node: mean_of(node, x)} if node in nodes else {}))
+    evaluate(plan.graph, batch, correct, constants)

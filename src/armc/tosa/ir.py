@@ -36,6 +36,11 @@ class Encoding:
             return x.to(self.dtype)
         return (x.double() / self.scale).nan_to_num().round().add(self.zero_point).clamp(*self.limits).to(self.dtype)
 
+    def rounded(self, x: torch.Tensor) -> torch.Tensor:
+        """Encoded and decoded again, quickly."""
+        low, high = (limit - self.zero_point for limit in self.limits)
+        return (x / self.step).round_().clamp_(low, high).mul_(self.step)
+
     def decode(self, q: torch.Tensor) -> torch.Tensor:
         return q if self.scale is None else ((q.double() - self.zero_point) * self.scale).float()
 
