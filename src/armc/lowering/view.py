@@ -62,8 +62,13 @@ class View:
 
     def reshaped(self, g: Builder, shape: Sequence[int]) -> "View":
         groups = _groups(self.shape, shape)
-        # A group is stored where its innermost axis is, so that the channels stay innermost if they can.
-        groups.sort(key=lambda group: max(self.order.index(axis) for axis in group[0]))
+
+        def place(group: tuple[list[int], list[int]]) -> int:
+            """That of its innermost long axis, so that the channels stay innermost if they can."""
+            long = min(8, max(self.shape[axis] for axis in group[0]))
+            return max(self.order.index(axis) for axis in group[0] if self.shape[axis] >= long)
+
+        groups.sort(key=place)
         units = [[axis for axis, length in enumerate(dims) if length == 1] for dims in (self.shape, shape)]
         old, new = ([*units[side], *(axis for group in groups for axis in group[side])] for side in (0, 1))
         return View(self.ordered(g, old).value, tuple(shape), tuple(new))

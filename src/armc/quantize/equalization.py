@@ -153,5 +153,5 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
             weight, bias = weight * factors[tracks[node][1]].reshape(-1, 1, *tail), bias * factors[tracks[node][1]]
             changed.append(node)
         node.args[1].meta["val"], node.args[2].meta["val"] = weight, bias
-    plan.forget()
+    plan.forget(values=True)
     return changed

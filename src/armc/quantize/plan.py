@@ -85,9 +85,9 @@ class Plan:
             fixed |= {self.group_of[x]: False for node in products for x in node.all_input_nodes if x in self.group_of}
         return fixed
 
-    def forget(self) -> None:
-        """Call this after changing what the graph computes."""
-        for name in ("observed", "sensitivity"):
+    def forget(self, values: bool = False) -> None:
+        """Call this after changing how tensors are rounded, or the `values` that the graph computes."""
+        for name in ("sensitivity", "_noises", *["observed"] * values):
             self.__dict__.pop(name, None)
 
     @cached_property
@@ -141,8 +141,12 @@ class Plan:
 
     @property
     def activation_noise(self) -> float:
-        wide = (self.noise([group]) * (self._headroom(group) / 128) ** 2 for group in self.wide)
-        return self.noise(group for group in self.groups if group not in self.wide) + math.fsum(wide)
+        return math.fsum(noises[group in self.wide] for group, noises in self._noises.items())
+
+    @cached_property
+    def _noises(self) -> dict[Group, tuple[float, float]]:
+        """At 8 and at 16 bits."""
+        return {g: (self.noise([g]), self.noise([g]) * (self._headroom(g) / 128) ** 2) for g in self.groups}
 
     def _headroom(self, group: Group) -> float:
         """Sixteen bits have range to spare, unless the tensor is very sensitive, or a table spreads 512 knots over it."""

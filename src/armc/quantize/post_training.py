@@ -60,8 +60,8 @@ def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
     if plan.calibration.held_out and (predicted := sum(rounded.noise.values())) > 0:
         # The prediction is first-order and comes from the fitted samples, so others have the last word.
         excess = measured_noise(plan, rounded.constants, list(plan.calibration.held_out)) / predicted
-        if predicted * excess > 1.15 * spare or (excess < 0.7 and predicted > 0.9 * spare):
-            coarseness = allocation.coarseness_for(spare / max(excess, 0.5))
+        if excess > 1.25 and predicted * excess > 1.25 * spare:
+            coarseness = allocation.coarseness_for(spare / excess)
             rounded = allocation.round(coarseness)
     return coarseness, rounded
 

@@ -26,7 +26,6 @@ class Widener:
         self.operators: dict[Group, set[Node]] = {group: set() for group in plan.groups}
         for node, group in plan.group_of.items():
             self.operators[group] |= {n for n in (node, *node.users) if n.op == "call_function" and n in plan.group_of}
-        self.outputs = [group for group in plan.groups if group.is_output]
         self.moves = [(move, plan.noise(move - plan.wide)) for move in self._moves()]
         self.cycles, self.peak = self._load({n for nodes in self.operators.values() for n in nodes}, frozenset())
         self._increases: dict[Move, tuple[float, float]] = {}
@@ -69,20 +68,25 @@ class Widener:
         cycles, peak = self._increase(move)
         return max(cycles / (self.cycles + 1) + _SRAM_WORTH / _PEAK_POWER * math.log1p(peak / (self.peak + 1)), 1e-4)
 
-    def widen(self, worth: Callable[[float], float], output_noise: float) -> None:
-        """Make moves while the noise that they remove is worth their cost.
+    def widen(self, value: Callable[[float], float], enough: float, output_noise: float) -> None:
+        """Follow the best moves until the noise is low `enough`, and go back to where its `value` less the cost peaked.
 
         An output keeps its 8 bits unless they alone cause more than `output_noise`.
         """
-        while True:
-            kept = {g for g in self.outputs if g not in self.plan.wide and self.plan.noise([g]) <= output_noise}
-            offers = [(noise, self.cost(move), move) for move, noise in self.moves if noise > 0 and not move & kept]
-            # The last of a few large errors is worth more than its size suggests, so the largest is offered too.
-            ranked = [max(offers, key=key) for key in (lambda o: o[0] / o[1], lambda o: o[0]) if offers]
-            move = next((move for noise, cost, move in ranked if cost < worth(noise)), None)
-            if move is None:
-                return
+        plan = self.plan
+        kept = {group for group in plan.groups if group.is_output and plan.noise([group]) <= output_noise} - plan.wide
+        noise, spent = plan.activation_noise, 0.0
+        best = value(noise), set(plan.wide)
+        while noise > enough and spent < value(enough) - best[0]:
+            offers = [(removed / self.cost(move), move) for move, removed in self.moves if removed > 0 and not move & kept]
+            if not offers:
+                break
+            move = max(offers, key=lambda offer: offer[0])[1]
+            spent += self.cost(move)
             self._apply(move)
+            noise = plan.activation_noise
+            best = max(best, (value(noise) - spent, set(plan.wide)), key=lambda state: state[0])
+        plan.wide = best[1]
 
     def _apply(self, move: Move) -> None:
         cycles, peak = self._increase(move)

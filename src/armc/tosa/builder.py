@@ -215,8 +215,11 @@ class Builder:
     def narrow(self, x: Value, axis: int, start: int, length: int) -> Value:
         if length == x.shape[axis]:
             return x
-        size = replaced(x.shape, axis, length)
-        return self.emit("SLICE", [x], size, x.encoding, start=replaced([0] * len(size), axis, start), size=size)
+        size, starts = replaced(x.shape, axis, length), [0] * len(x.shape)
+        if x.op == "SLICE":  # Vela reads one slice in place, and copies for a second
+            (x,), starts = x.inputs, list(x.attrs["start"])
+        starts[axis] += start
+        return self.emit("SLICE", [x], size, x.encoding, start=tuple(starts), size=size)
 
     def concat(self, pieces: Sequence[Value], axis: int) -> Value:
         if len(pieces) == 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from armc.backends.ethos_u.vela import Compiled, Scheduler, Vela, VelaError
 from armc.errors import Refusal, UnsupportedError
@@ -73,6 +73,8 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
     attempt([(form, {"optimize": aim}) for form in range(len(forms)) for aim in ("Performance", "Size")])
     if not candidates:
         raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
+    if getattr(vela.target, "weights_in_sram", False):
+        goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
     weight = len(files[0].content) + 2000 * len(files[0].operators)
     for _ in range(min(max(_BUDGET_BYTES // weight // 2 - len(forms), 1), rounds)):
         jobs = [job for job in _next_limits(candidates, goal) if job not in tried][:2]
