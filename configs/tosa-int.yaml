@@ -2,6 +2,8 @@
 format: 1
 extends: tosa-fp
 add:
+  aten:
+    - fold-sums-into-weights
   fuse:
     - normalize-after-matmul
     - affine-to-depthwise

@@ -14,3 +14,7 @@ add:
     - reduce-dilations
     - fill-mac-array
     - shuffle-by-concat
+    - copy-elementwise
+    - separate-max-pool
+    - sum-by-matmul
+    - compute-in-stripes

@@ -56,7 +56,7 @@ def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
     if inner == 1 and length <= 4096:
         rows = x if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1 else g.reshape(x, (1, *grid(outer), length))
         return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, rows)
-    if outer == 1 and length > 16 and (taps := _first_stage(length)) < length:
+    if outer == 1 and length > _MAX_TAPS and (taps := _first_stage(length)) < length:
         # One output position would use a fraction of the MAC array, so a first stage leaves a row of them.
         width = math.ceil(length / taps)
         padded = g.pad(x, axis, 0, taps * width - length)

@@ -50,9 +50,11 @@ class View:
         """A value that has this axis whole, and the axis's place in it. No data moves."""
         place = self.order.index(axis)
         outer, length = math.prod(self.stored_shape[:place]), self.shape[axis]
-        for index in reversed(range(len(self.value.shape))):
-            if self.value.shape[index] == length and math.prod(self.value.shape[:index]) == outer:
-                return self.value, index
+        # Vela repeats an operator for each element of the axes ahead of the last three.
+        for own in (self.value.shape, self.stored_shape):
+            for index in reversed(range(len(own) if math.prod(own[:-3]) == 1 else 0)):
+                if own[index] == length and math.prod(own[:index]) == outer:
+                    return g.reshape(self.value, own), index
         if place == len(self.order) - 1 or outer * length == self.value.size:
             return g.reshape(self.value, (1, *grid(outer), length)), 3
         return g.reshape(self.value, (1, outer, length, -1)), 2

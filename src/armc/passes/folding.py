@@ -141,3 +141,24 @@ def merge_duplicates(node: Node) -> Tensor | None:
         ):
             return tensor_of(other)
     return None
+
+
+@rewrites("aten", *WEIGHTED)
+def fold_sums_into_weights(node: Any) -> Tensor | None:
+    """conv(cat(a, a + b)) -> conv(cat(a, b)), with the weights of the sum added to those of a"""
+    joined, axis = node.args[0], channel_axis(node)
+    if joined.target is not aten.cat.default or joined.args[1] != axis or not sole_user(joined):
+        return None
+    pieces, (_, weight, *rest) = list(joined.args[0]), arguments(node)
+    if not is_constant(weight) or weight.shape[1] != shape_of(joined)[axis]:
+        return None
+    for index, piece in enumerate(pieces):
+        if piece.target is not aten.add.Tensor or piece.kwargs or not sole_user(piece) or pieces.count(piece) > 1:
+            continue
+        for twice, other in (piece.args, piece.args[::-1]):
+            if twice in pieces and isinstance(other, Node) and shape_of(twice) == shape_of(other):
+                columns = list(weight.split([shape_of(x)[axis] for x in pieces], 1))
+                columns[pieces.index(twice)] = columns[pieces.index(twice)] + columns[index]
+                pieces[index] = other
+                return call_like(node, call_like(joined, [*map(tensor_of, pieces)], axis), torch.cat(columns, 1), *rest)
+    return None

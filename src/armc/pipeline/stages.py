@@ -11,7 +11,7 @@ from torch.fx import Graph
 from armc.artifacts.build import Build, package
 from armc.artifacts.manifest import Manifest, Quantization
 from armc.backends.ethos_u import limits
-from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.search import Goal, search
 from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Vela
@@ -78,16 +78,10 @@ class Compilation:
         self.dump("4-tosa", graph)
         if not self.vela:
             return [_finished(graph, tally)]
-        forms, passes = [], [*self.profile.passes("npu"), *self.profile.passes("tosa")]
-        for reshapes in (True, False):
-            rewriter, counts = NpuRewriter(graph.copy(), self.target, self.vela, reshapes), tally.copy()
-            rewriter.run(passes, counts)
-            if refusals := [*lowered.refusals, *limits.refusals(rewriter.graph, self.target)]:
-                raise UnsupportedError(self.target.name, refusals)
-            forms.append(_finished(rewriter.graph, counts))
-            if not rewriter.bought:
-                break
-        return forms
+        forms = alternatives(graph, self.vela, [*self.profile.passes("npu"), *self.profile.passes("tosa")], tally)
+        if refusals := [*lowered.refusals, *limits.refusals(forms[0][0], self.target)]:
+            raise UnsupportedError(self.target.name, refusals)
+        return [_finished(*form) for form in forms]
 
     def check_support(self) -> None:
         graph = assume_encodings(self.network.graph, self.is_wide) if self.target.integer else self.network.graph

@@ -6,8 +6,19 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from armc.passes.graph import aten, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of, sole_user
+from armc.passes.graph import (
+    aten,
+    inputs_of,
+    is_constant,
+    is_float,
+    origin_of,
+    outputs_of,
+    scalar_of,
+    shape_of,
+    sole_user,
+)
 from armc.passes.primitives import COMPARISONS, EXTREMES, MOVEMENT, views_above
+from armc.passes.tables import formula_of
 
 # Quantizing commutes with these, or for bilinear resizing cannot widen the range.
 _KEEP_SCALE = (
@@ -53,7 +64,24 @@ def _scaled_inputs(node: Any) -> list[Node]:
     return [source, *views] if sole_user(source) and source.op == "call_function" and not shared_inputs(source) else []
 
 
-def find_groups(graph: Graph, pairs: Sequence[tuple[int, int]]) -> dict[Node, Group]:
+def _repetitions(graph: Graph, weight_users: Sequence[list[Node]]) -> list[list[Node]]:
+    """The nodes that do the same in every step of a recurrent layer. With one scale they share tables and biases too."""
+    shared = [users for users in weight_users if len(users) > 2 and len({origin_of(node) for node in users}) == 1]
+    roles: dict[Node, tuple[Any, ...]] = {node: (index,) for index, users in enumerate(shared) for node in users}
+    for node in graph.nodes if shared else ():
+        known = [(*roles[x], place) for place, x in enumerate(node.all_input_nodes) if x in roles]
+        if known and node not in roles and is_float(node) and len(nearest := min(known, key=len)) < 32:
+            if origin_of(node) == origin_of(shared[nearest[0]][0]):
+                roles[node] = (*nearest, node.target, shape_of(node), formula_of(node))
+    alike: dict[tuple[Any, ...], list[Node]] = {}
+    for node, role in roles.items():
+        alike.setdefault(role, []).append(node)
+    return list(alike.values())
+
+
+def find_groups(
+    graph: Graph, pairs: Sequence[tuple[int, int]], weight_users: Sequence[list[Node]] = ()
+) -> dict[Node, Group]:
     """A group for every float tensor, but for constants that need not share a scale."""
     groups = {node: Group([node]) for node in graph.nodes if is_float(node) and not is_constant(node)}
 
@@ -70,6 +98,8 @@ def find_groups(graph: Graph, pairs: Sequence[tuple[int, int]]) -> dict[Node, Gr
             join(node, *inside[node])
         elif node.target in COMPARISONS and all(map(is_float, node.all_input_nodes)):
             join(*node.all_input_nodes)
+    for nodes in _repetitions(graph, weight_users):
+        join(*nodes)
     for place, output in pairs:
         if is_float(inputs_of(graph)[place]):
             join(inputs_of(graph)[place], outputs_of(graph)[output])

@@ -25,7 +25,6 @@ from armc.quantize.sensitivity import Sensitivity, error_weights, results_of
 from armc.tosa.ir import Encoding
 
 
-
 @dataclass(frozen=True)
 class Wishes:
     """What the user has fixed."""
@@ -53,7 +52,7 @@ class Plan:
 
     def __init__(self, graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes) -> None:
         self.graph, self.calibration, self.hardware, self.wishes = graph, calibration, hardware, wishes
-        self.group_of = find_groups(graph, calibration.pairs)
+        self.group_of = find_groups(graph, calibration.pairs, self.weight_users)
         self.groups = list(dict.fromkeys(self.group_of.values()))
         self.fixed = self._fixed_widths()
         self.wide = {group for group in self.groups if self.fixed.get(group, _is_inside_a_norm(group))}
@@ -132,7 +131,9 @@ class Plan:
             weight, drift = layer.round(layer.trial_steps, self.compensates)
             trials |= dict.fromkeys(layer.nodes, (weight - layer.weight, drift))
         found, samples = Sensitivity(narrow, trials), self.calibration.probed(self.graph) if narrow else []
-        found.measure(self.graph, self.calibration.batches(self.graph, samples), len(samples), self.observed.error_weights)
+        found.measure(
+            self.graph, self.calibration.batches(self.graph, samples), len(samples), self.observed.error_weights
+        )
         return found
 
     def noise(self, groups: Iterable[Group]) -> float:

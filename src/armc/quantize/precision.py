@@ -78,7 +78,9 @@ class Widener:
         noise, spent = plan.activation_noise, 0.0
         best = value(noise), set(plan.wide)
         while noise > enough and spent < value(enough) - best[0]:
-            offers = [(removed / self.cost(move), move) for move, removed in self.moves if removed > 0 and not move & kept]
+            offers = [
+                (removed / self.cost(move), move) for move, removed in self.moves if removed > 0 and not move & kept
+            ]
             if not offers:
                 break
             move = max(offers, key=lambda offer: offer[0])[1]

@@ -61,7 +61,9 @@ class Sensitivity:
         generator = torch.Generator().manual_seed(0)
         probes = max(1, min(4, _PROBED_ELEMENTS // max(sum(math.prod(shape_of(x)) for x in self.encodings) * count, 1)))
         for batch in batches:
-            results = {node: y for node, y in self._forward(graph, batch).items() if node in weights and y.requires_grad}
+            results = {
+                node: y for node, y in self._forward(graph, batch).items() if node in weights and y.requires_grad
+            }
             for _ in range(probes if results else 0):
                 signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
                 seeds = [sign * (weights[y] / (probes * count)).sqrt() for sign, y in zip(signs, results, strict=True)]
@@ -95,7 +97,9 @@ class Sensitivity:
 
         self.noise[node] += noise(self.encodings[node].rounded(x).sub_(x))
         if source is not None:
-            errors = node.target(source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node], *node.args[3:])
+            errors = node.target(
+                source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node], *node.args[3:]
+            )
             self.trial_noise[node] += noise(errors.reshape(x.shape))
             self.gain[node] = self.gain.get(node, 0) + gradient.square().sum([0, *others]).double()
         return cleaned

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Compiled, Vela, VelaError
 from armc.tosa.driver import Rewriter
 from armc.tosa.flatbuffer import serialize
@@ -12,17 +11,19 @@ from armc.tosa.ir import Graph, Value
 
 Form = Callable[[Value], Value]
 
+WHOLE_GRAPH = "GRAPH"  # in place of an operator: the pass gets a size in bytes, and returns the values that it changed
+
 _FLASH_CYCLES = 0.25  # what a byte of flash counts for
 _MIN_GAIN = 0.95
 
 
 class NpuRewriter(Rewriter):
-    def __init__(self, graph: Graph, target: Target, vela: Vela, reshapes: bool = True) -> None:
+    def __init__(self, graph: Graph, vela: Vela, choices: dict[object, int], reshapes: bool, is_final: bool) -> None:
         super().__init__(graph)
-        self.target, self.vela = target, vela
+        self.vela, self.target, self._choices = vela, vela.target, choices
         self.reshapes = reshapes  # whether to buy cycles with a RESHAPE, which stops cascading and so can cost SRAM
-        self.bought: list[int] = []  # the bytes of the tensors so reshaped
-        self._choices: dict[object, int] = {}
+        self.is_final = is_final  # whether each value's readers are settled
+        self.has_reshaped = False
 
     def cheapest(self, key: object, x: Value, forms: Sequence[Form]) -> int:
         """Which of some ways to compute one thing from `x` costs least. The first wins unless another is clearly better.

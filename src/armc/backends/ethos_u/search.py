@@ -10,8 +10,11 @@ from armc.tosa.builder import Builder
 from armc.tosa.flatbuffer import Serialized, serialize
 from armc.tosa.ir import Graph, Value
 
-_KNEE = 1.04  # the cycles that a smaller schedule may take, relative to the fastest
-_BUDGET_BYTES = 24 << 20  # of TOSA that Vela compiles in one search; its time goes with the weights
+Job = tuple[int, int]  # a form, and a limit on its SRAM
+
+_SLACK = {"speed": 1, "balanced": 1.04, "size": math.inf}  # the cycles that a smaller schedule may take
+_UNLIMITED, _LEAST = 1 << 32, 0
+_BUDGET = 40 << 20
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,7 @@ def _best(candidates: Sequence[Candidate], goal: Goal) -> Candidate:
 
     least = min(map(excess, candidates))
     fitting = [c for c in candidates if excess(c) == least]
-    slack = {"speed": 1, "balanced": _KNEE, "size": math.inf}[goal.optimize]
-    quick = [c for c in fitting if c.cycles <= slack * max(min(c.cycles for c in fitting), 1)]
+    quick = [c for c in fitting if c.cycles <= _SLACK[goal.optimize] * max(min(c.cycles for c in fitting), 1)]
     # Among schedules of nearly equal size, the faster one.
     smallest = min(c.sram for c in quick) * (1.01 if goal.optimize == "balanced" else 1)
     return min((c for c in quick if c.sram <= smallest), key=lambda c: (c.cycles, c.flash))
@@ -56,10 +58,12 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
     """The work depends on the graphs alone, never on a clock, so the result is repeatable."""
     files = [serialize(graph) for graph in forms]
     candidates: list[Candidate] = []
-    tried: set[tuple[int, int]] = set()
+    failures: list[VelaError] = []
+    tried: set[Job] = set()
 
-    def attempt(jobs: Sequence[tuple[int, Scheduler]]) -> None:
-        futures = [(form, vela.submit(files[form].content, scheduler)) for form, scheduler in jobs]
+    def attempt(jobs: Sequence[Job]) -> None:
+        tried.update(jobs)
+        futures = [(form, vela.submit(files[form].content, _scheduler(limit))) for form, limit in jobs]
         for form, future in futures:
             try:
                 compiled = future.result()
@@ -69,33 +73,41 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
                 sram = compiled.fast_scratch if vela.target.dedicated_sram else compiled.scratch
                 candidates.append(Candidate(form, files[form], compiled, sram))
 
-    failures: list[VelaError] = []
-    attempt([(form, {"optimize": aim}) for form in range(len(forms)) for aim in ("Performance", "Size")])
+    attempt([(form, _UNLIMITED) for form in range(len(forms))] + [(0, _LEAST)] * (rounds > 0))
     if not candidates:
         raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
     if getattr(vela.target, "weights_in_sram", False):
         goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
-    weight = len(files[0].content) + 2000 * len(files[0].operators)
-    for _ in range(min(max(_BUDGET_BYTES // weight // 2 - len(forms), 1), rounds)):
-        jobs = [job for job in _next_limits(candidates, goal) if job not in tried][:2]
-        tried.update(jobs)
-        attempt([(form, {"optimize": "Performance", "arena_size_limit": limit}) for form, limit in jobs])
+    for _ in range(min(max((affordable_runs(forms[0]) - len(tried)) // 2, 1), rounds * 2)):
+        attempt([job for job in _next_jobs(candidates, goal) if job not in tried][:2])
     return _best(candidates, goal)
 
 
-def _next_limits(candidates: Sequence[Candidate], goal: Goal) -> list[tuple[int, int]]:
-    """Limits between the best schedule so far and smaller ones, the most promising first."""
-    best, jobs = _best(candidates, goal), []
-    for form in sorted({c.form for c in candidates}, key=lambda form: form != best.form):
-        sizes = [c.sram for c in candidates if c.form == form]
+def affordable_runs(graph: Graph) -> int:
+    """Vela's time goes with the weights and the operators."""
+    return _BUDGET // sum(value.size if value.is_constant else 3000 for value in graph.operators())
+
+
+def _scheduler(limit: int) -> Scheduler:
+    return {"optimize": "Size"} if limit == _LEAST else {"optimize": "Performance", "arena_size_limit": limit}
+
+
+def _next_jobs(candidates: Sequence[Candidate], goal: Goal) -> list[Job]:
+    """The smallest schedule of each promising form, then limits between the best schedule so far and smaller ones."""
+    best, ranked = _best(candidates, goal), []
+    quickest = min(c.cycles for c in candidates)
+    for form in {c.form for c in candidates}:
+        own = [c for c in candidates if c.form == form]
+        if goal == Goal(goal.optimize) and min(c.cycles for c in own) > _SLACK[goal.optimize] * 1.03 * quickest:
+            continue
+        sizes = [c.sram for c in own]
+        ranked.append((0.0, min(sizes), form, _LEAST))
         if min(sizes) <= goal.max_sram < max(sizes):
-            jobs.append((0, form, int(goal.max_sram)))
+            ranked.append((0, 0, form, int(goal.max_sram)))
         if smaller := [size for size in sizes if size < 0.97 * best.sram]:
             low = max(smaller)
-            jobs += [
-                (1 + rank, form, int(low * (best.sram / low) ** part)) for rank, part in enumerate((0.15, 0.55, 0.8))
-            ]
-    return [(form, limit) for _, form, limit in sorted(jobs, key=lambda job: job[0])]
+            ranked += [(part, low, form, int(low * (best.sram / low) ** part)) for part in (0.15, 0.55, 0.8)]
+    return [(form, limit) for *_, form, limit in sorted(ranked)]
 
 
 def _blame(graph: Graph, vela: Vela, error: VelaError) -> list[Refusal]:

@@ -7,12 +7,13 @@ import torch
 
 from armc.backends.ethos_u.rewriter import Form, NpuRewriter
 from armc.registry import rewrites
-from armc.tosa.builder import Builder
+from armc.tosa.builder import Builder, factors_of
 from armc.tosa.cleanup import moved_positions, under_reshapes
 from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
 
 MAX_STRIDE, MAX_DILATION = 3, 2  # beyond them Vela issues one operation per output pixel or per phase
+_MAX_PRICED_WEIGHTS = 1 << 17  # a layer with more waits for them, whatever its form
 _WORTH_ASKING = 1 << 12  # output elements
 
 
@@ -59,6 +60,22 @@ def _fold(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1)
 def _folded_width(g: Builder, layer: Convolution, outputs: int) -> Form:
     def form(x: Value) -> Value:
         folded, cells = _fold(g, layer, x, 1, outputs)
+        return folded.build(g, cells)
+
+    return form
+
+
+def _gathered(g: Builder, layer: Convolution, fold_rows: bool) -> Form:
+    """The taps along the width as channels, by copying an input that has very few."""
+
+    def form(x: Value) -> Value:
+        folded, cells = _fold(g, layer, x, 1)
+        taps, (before, after) = folded.kernel[1], folded.pad[2:]
+        length, cells = _output_length(folded, cells, 1), g.pad(cells, 2, max(before, 0), max(after, 0))
+        cells = g.concat([g.narrow(cells, 2, tap + max(-before, 0), length) for tap in range(taps)], 3)
+        folded = replace(folded, weight=folded.weight.flatten(2)[:, :, None], pad=_set(folded.pad, 1, 0, 0))
+        if fold_rows:
+            folded, cells = _fold(g, folded, cells, 0)
         return folded.build(g, cells)
 
     return form
@@ -147,28 +164,34 @@ def reduce_dilations(g: NpuRewriter, value: Value) -> Value | None:
 @rewrites("npu", "RESCALE")
 def fill_mac_array(g: NpuRewriter, value: Value) -> Value | None:
     """a convolution with few channels -> one that takes several pixels as one"""
-    # The array takes 8 input and 8 or 16 output channels at a time, whether or not there are that many.
+    # The array takes 8 to 64 input and 8 or 16 output channels at a time, whether or not there are that many.
     if not g.reshapes or value.size < _WORTH_ASKING or (found := Convolution.match(value)) is None:
         return None
     layer, x = found
     inputs, outputs = x.shape[3], value.shape[3]
-    if value.inputs[0].attrs.get("settled") or layer.depthwise or min(inputs, outputs) >= 16:
+    depth = 16 if not layer.is_pointwise else 64 if g.target.family == "u85" else 32
+    if value.inputs[0].attrs.get("settled") or layer.depthwise or layer.weight.numel() > _MAX_PRICED_WEIGHTS:
         return None
     if max(layer.stride) > MAX_STRIDE or max(layer.dilation) > MAX_DILATION:
         return None
-    counts = [
-        count
-        for count in (1, 2, 4, 8)
-        if 1 < (cell := count * layer.stride[1])
-        and x.shape[2] % cell == value.shape[2] % count == 0
-        and min(inputs * cell, outputs * count) <= 16
-    ]
-    forms = [lambda x: layer.build(g, x), *(_folded_width(g, layer, count) for count in counts)]
-    if not counts or not (choice := g.cheapest(layer.geometry, x, forms)):
+    forms = [lambda x: layer.build(g, x)]
+    for count in (1, 2, 4, 8) if inputs < depth or outputs < 8 else ():
+        cell = count * layer.stride[1]
+        if (
+            cell > 1
+            and x.shape[2] % cell == value.shape[2] % count == 0
+            and (inputs * cell < 2 * depth or outputs * count <= 8)
+        ):
+            forms.append(_folded_width(g, layer, count))
+    if inputs * layer.kernel[1] <= 8 and layer.kernel[1] > 1:
+        forms += [_gathered(g, layer, rows) for rows in {False, layer.stride[0] > 1}]
+    if layer.is_pointwise and x.shape[1] > 1 and x.shape[2] % 2:  # it also takes positions in pairs
+        forms.append(lambda x: layer.build(g, g.reshape(x, (1, 1, -1, inputs))))
+    if len(forms) == 1 or not (choice := g.cheapest(layer.geometry, x, forms)):
         return None
     y = forms[choice](x)
     y.inputs[0].attrs["settled"] = True
-    g.bought.append(value.size)
+    g.has_reshaped = True
     return y
 
 
@@ -196,6 +219,49 @@ def shuffle_by_concat(g: NpuRewriter, value: Value) -> Value | None:
     parts = row.reshape(-1, width, kept)
     if not torch.equal(parts, parts[:, :1] + torch.arange(width)[:, None] * channels):
         return None
-    pieces = [layer.channels(part[0]).build(g, x) for part in parts]
-    pieces = [g.repeat(activation, piece, shape=piece.shape) for piece in pieces] if activation else pieces
-    return g.relabel(g.concat(pieces, 2), value.encoding)
+
+    def form(whole: bool) -> Form:
+        def shuffle(x: Value) -> Value:
+            pieces = [layer.channels(part).build(g, x) for part in ([parts[:, 0].flatten()] if whole else parts[:, 0])]
+            pieces = [g.repeat(activation, piece, shape=piece.shape) for piece in pieces] if activation else pieces
+            if whole:
+                return g.shuffle(pieces[0], (batch * height, width, len(parts), kept), (0, 2, 1, 3))
+            return g.concat(pieces, 2)
+
+        return shuffle
+
+    # Reordered weights at least leave the transpose whole blocks of channels to move.
+    choice = g.cheapest((layer.geometry, kept), x, [form(whole=True), form(whole=False)])
+    if not choice and torch.equal(parts[:, 0].flatten(), torch.arange(channels)):
+        return None
+    return g.relabel(form(whole=not choice)(x), value.encoding)
+
+
+@rewrites("npu", "MAX_POOL2D")
+def separate_max_pool(g: NpuRewriter, value: Value) -> Value | None:
+    """a large MAX_POOL2D -> one along the width, then one along the height"""
+    # Pooling takes a cycle for each tap, and at least four.
+    (height, width), stride, pad = (value.attrs[key] for key in ("kernel", "stride", "pad"))
+    if max(width, 4) * stride[0] + max(height, 4) >= 0.8 * height * width:
+        return None
+    rows = g.max_pool(value.inputs[0], (1, width), (1, stride[1]), (0, 0, *pad[2:]))
+    return g.max_pool(rows, (height, 1), (stride[0], 1), (*pad[:2], 0, 0))
+
+
+@rewrites("npu", "RESCALE")
+def sum_by_matmul(g: NpuRewriter, value: Value) -> Value | None:
+    """a depthwise convolution that adds up a whole image -> MATMUL with ones"""
+    # A convolution fetches ten bytes of scale and bias for every channel, which here has only one result.
+    if g.target.family != "u85" or value.size != value.shape[-1] or (found := Convolution.match(value)) is None:
+        return None
+    layer, x = found
+    if not layer.depthwise or any(layer.pad) or layer.kernel != x.shape[1:3] or x.shape[3] != value.size:
+        return None
+    if value.attrs["per_channel"] or layer.bias.any() or (layer.weight != 1).any():
+        return None
+
+    def product(x: Value) -> Value:
+        ones = g.constant(torch.ones(1, 1, x.size // value.size, dtype=x.dtype))
+        return g.rescale(g.matmul(ones, g.reshape(x, (1, -1, value.size))), factors_of(value), value.encoding)
+
+    return product(x) if g.cheapest(layer.geometry, x, [lambda x: layer.build(g, x), product]) else None

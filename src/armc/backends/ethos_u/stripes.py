@@ -1,0 +1,153 @@
+"""Computes large tensors a few rows at a time, so that they are never whole in SRAM.
+
+Vela cascades plain chains by itself, but stops at a reshape, a concatenation or a tensor with two readers.
+"""
+
+import itertools
+import math
+
+from armc.backends.ethos_u.rewriter import WHOLE_GRAPH, NpuRewriter
+from armc.registry import rewrites
+from armc.tosa.builder import replaced
+from armc.tosa.convolution import CONVOLUTIONS
+from armc.tosa.executor import ELEMENTWISE
+from armc.tosa.ir import Graph, Value, ancestors
+
+Rows = tuple[int, int]
+
+_WINDOWED = (*CONVOLUTIONS, "MAX_POOL2D")
+_MAX_STRIPES = 16
+
+
+def _stored_bytes(value: Value) -> int:
+    """Accumulators and widened operands exist only inside the NPU."""
+    return value.size * value.dtype.itemsize if value.dtype.itemsize < 4 and not value.is_constant else 0
+
+
+def largest_tensor(graph: Graph) -> int:
+    return max((_stored_bytes(value) for value in graph.operators() if value not in graph.outputs), default=0)
+
+
+def _is_image(value: Value) -> bool:
+    return len(value.shape) == 4 and value.shape[0] == 1
+
+
+def _window(value: Value, rows: Rows) -> Rows:
+    """The input rows that some rows of a convolution or pool read, padding included."""
+    taps = value.attrs["kernel"][0] if value.op == "MAX_POOL2D" else value.inputs[1].shape[int(value.op == "CONV2D")]
+    extent, stride = (taps - 1) * value.attrs.get("dilation", (1,))[0] + 1, value.attrs["stride"][0]
+    return rows[0] * stride - value.attrs["pad"][0], (rows[1] - 1) * stride + extent - value.attrs["pad"][0]
+
+
+def _needs(value: Value, rows: Rows) -> list[Rows | None] | None:
+    """For each input, the rows that these rows of `value` come from, or None if it is read whole."""
+    (start, end), x, height = rows, value.inputs[0], value.shape[1]
+    if value.op in _WINDOWED:
+        first, last = _window(value, rows)
+        return [(max(first, 0), min(last, x.shape[1])), None, None][: len(value.inputs)]
+    if value.op in ELEMENTWISE or (value.op == "CONCAT" and value.attrs["axis"] > 1):
+        return [rows if operand.shape[1] == height else None for operand in value.inputs]
+    if value.op == "CONCAT":
+        tops = [0, *itertools.accumulate(piece.shape[1] for piece in value.inputs)]
+        return [(max(start, top) - top, min(end, bottom) - top) for top, bottom in itertools.pairwise(tops)]
+    if value.op == "SLICE":
+        return [(start + value.attrs["start"][1], end + value.attrs["start"][1])]
+    if value.op == "RESIZE":
+        factor, halo = height // x.shape[1], value.attrs["mode"] == "BILINEAR"
+        return [(max(start // factor - halo, 0), min(math.ceil(end / factor) + halo, x.shape[1]))]
+    if value.op == "RESHAPE" and height % x.shape[1] == 0:
+        return [(start * x.shape[1] // height, math.ceil(end * x.shape[1] / height))]
+    if value.op == "RESHAPE" and x.shape[1] % height == 0:
+        return [(start * x.shape[1] // height, end * x.shape[1] // height)]
+    keeps_rows = (
+        (value.op == "TRANSPOSE" and value.attrs["perms"][:2] == (0, 1))
+        or (value.op == "PAD" and not any(value.attrs["padding"][:4]))
+        or (value.op.startswith("RE") and value.attrs.get("axis", 0) > 1)
+    )
+    return [rows] if keeps_rows else None
+
+
+def _can_stripe(value: Value) -> bool:
+    if not value.inputs or not _is_image(value) or not _is_image(value.inputs[0]) or value.shape[1] < 2:
+        return False
+    if value.op in _WINDOWED and any(
+        first >= last for ((first, last), *_) in (_needs(value, (r, r + 1)) for r in (0, value.shape[1] - 1))
+    ):  # type: ignore[misc]
+        return False
+    return _needs(value, (0, 1)) is not None
+
+
+def _stripe(g: NpuRewriter, region: list[Value], rows: Rows) -> Value:
+    """Some rows of the last value of `region`, computed from what lies outside it."""
+    wanted = {region[-1]: rows}
+    for value in filter(wanted.__contains__, reversed(region)):
+        for x, part in zip(value.inputs, _needs(value, wanted[value]) or (), strict=True):
+            part = part or (0, x.shape[1] if _is_image(x) else 1)
+            if part[0] < part[1]:
+                known = wanted.get(x, part)
+                wanted[x] = min(known[0], part[0]), max(known[1], part[1])
+    made: dict[Value, tuple[Value, int]] = {}
+
+    def rows_of(x: Value, part: Rows | None) -> Value:
+        source, top = made.get(x, (x, 0))
+        return source if part is None else g.narrow(source, 1, part[0] - top, part[1] - part[0])
+
+    for value in filter(wanted.__contains__, region):
+        (start, end), attrs, g.origin = wanted[value], dict(value.attrs), value.origin
+        parts = _needs(value, (start, end)) or []
+        inputs = [
+            rows_of(x, part) for x, part in zip(value.inputs, parts, strict=True) if not part or part[0] < part[1]
+        ]
+        if value.op in _WINDOWED:
+            first, last = _window(value, (start, end))
+            attrs["pad"] = (max(-first, 0), max(last - value.inputs[0].shape[1], 0), *attrs["pad"][2:])
+        elif value.op in ("RESHAPE", "RESIZE"):  # they give whole blocks of rows
+            start, end = (row * value.shape[1] // value.inputs[0].shape[1] for row in parts[0] or ())
+        shape = replaced(value.shape, 1, end - start)
+        if value.op == "SLICE":
+            result = g.narrow(g.narrow(inputs[0], 2, attrs["start"][2], shape[2]), 3, attrs["start"][3], shape[3])
+        elif value.op == "CONCAT":
+            result = g.concat(inputs, attrs["axis"])
+        else:
+            result = g.emit(
+                value.op, inputs, shape, value.encoding, **attrs | ({"shape": shape} if "shape" in attrs else {})
+            )
+        made[value] = result, start
+    return rows_of(region[-1], rows)
+
+
+def _transient(graph: Graph, limit: int) -> set[Value]:
+    """The values that exist only in stripes: those too large to keep, and those that Vela fuses into their readers."""
+    readers: dict[Value, list[Value]] = {}
+    for value in graph.operators():
+        for x in value.inputs:
+            readers.setdefault(x, []).append(value)
+    return {
+        value
+        for value, users in readers.items()
+        if value not in graph.outputs
+        and all(map(_can_stripe, [value, *users]))
+        and (not 0 < _stored_bytes(value) <= limit or all(user.op in ("CLAMP", "TABLE") for user in users))
+    }
+
+
+@rewrites("npu", WHOLE_GRAPH)
+def compute_in_stripes(g: NpuRewriter, limit: int) -> list[Value]:
+    """operators on large images -> the same on a few rows at a time, then CONCAT"""
+    transient, replacements = _transient(g.graph, limit), {}
+    for value in g.graph.operators():
+        value.inputs = tuple(replacements.get(x, x) for x in value.inputs)
+        if value in transient or not transient.intersection(value.inputs):
+            continue
+        region = ancestors([value], {x for inner in (*transient, value) for x in inner.inputs} - {*transient, value})
+        largest = max(map(_stored_bytes, region[:-1]))
+        count = min(math.ceil(1.5 * largest / limit), _MAX_STRIPES, value.shape[1] // 2)
+        if largest > limit and count > 1:
+            height, bottom = (
+                2 * math.ceil(value.shape[1] / count / 2),
+                value.shape[1],
+            )  # the array takes two rows at once
+            stripes = [_stripe(g, region, (top, min(top + height, bottom))) for top in range(0, bottom, height)]
+            replacements[value] = g.concat(stripes, 1)
+    g.graph.outputs = [replacements.get(y, y) for y in g.graph.outputs]
+    return list(replacements)
