@@ -28,6 +28,7 @@ LAYERS = [
     "artifacts",
     "report",
     "pipeline",
+    "qat",
     "api",
     "cli",
 ]

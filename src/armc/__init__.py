@@ -7,16 +7,28 @@ from armc.errors import ArmcError, BudgetError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from armc.api import Build, check, compile, load, run
+    from armc.qat import prepare_qat
 
 __version__ = "0.1.0"
-__all__ = ["ArmcError", "BudgetError", "Build", "InputError", "UnsupportedError", "check", "compile", "load", "run"]
+__all__ = [
+    "ArmcError",
+    "BudgetError",
+    "Build",
+    "InputError",
+    "UnsupportedError",
+    "check",
+    "compile",
+    "load",
+    "prepare_qat",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'armc' has no attribute '{name}'")
-    return getattr(import_module("armc.api"), name)
+    return getattr(import_module("armc.qat" if name == "prepare_qat" else "armc.api"), name)
 
 
 def __dir__() -> list[str]:

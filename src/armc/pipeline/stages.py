@@ -9,27 +9,30 @@ import torch
 from torch.fx import Graph
 
 from armc.artifacts.build import Build, package
-from armc.artifacts.manifest import Manifest, Quantization
+from armc.artifacts.manifest import Manifest
 from armc.backends.ethos_u import limits
 from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.search import Goal, search
-from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Vela
-from armc.errors import BudgetError, UnsupportedError
+from armc.errors import BudgetError, InputError, UnsupportedError
 from armc.frontend.models import Model
 from armc.lowering.context import RULES
 from armc.lowering.graph import Lowered, lower
 from armc.passes.driver import run_passes
 from armc.passes.evaluation import evaluate
+from armc.passes.graph import copy_graph
 from armc.passes.network import Network, import_program
 from armc.pipeline import budgets, checks, describe
+from armc.pipeline.routes import QAT_FORMAT_KEY, Route, check_between_points
 from armc.pipeline.settings import Settings
-from armc.quantize.calibration import Calibration, Sample, calibration_for
-from armc.quantize.hardware import Hardware
+from armc.quantize.calibration import Sample
+from armc.quantize.distillation import distill
 from armc.quantize.plan import Wishes
-from armc.quantize.post_training import Quantized, assume_encodings, quantize
+from armc.quantize.points import loosen_points, mark_points, point, with_given, without_points
+from armc.quantize.post_training import Quantized, assume_encodings
+from armc.quantize.prequantized import is_quantized
 from armc.quantize.pt2e import from_qdq, to_qdq
-from armc.quantize.synthesis import random_samples
+from armc.quantize.trainable import restore_origins
 from armc.registry import Tally
 from armc.tosa import ir
 from armc.tosa.driver import Rewriter
@@ -55,12 +58,24 @@ class Compilation:
         self.is_wide = self.profile.quantization.activations == 16
         settings.progress("Rewriting the graph")
         self.network: Network = import_program(model.program, model.input_names)
+        if is_quantized(model.program):
+            self._keep_quantization()
+        self.imported = copy_graph(self.network.graph)
         self.dump("0-imported", self.network.graph)
         run_passes(self.network.graph, self.profile.passes("aten"), self.tally)
+        loosen_points(self.network.graph)
         self.dump("1-aten", self.network.graph)
         # A stage also runs the passes of the one before, so that its own can emit anything.
         run_passes(self.network.graph, [*self.profile.passes("aten"), *self.profile.passes("fuse")], self.tally)
         self.dump("2-fuse", self.network.graph)
+
+    def _keep_quantization(self) -> None:
+        if not self.target.integer:
+            raise InputError(f"the model is quantized and {self.target.name} is for float; use tosa-int or an NPU")
+        if QAT_FORMAT_KEY in self.model.program.state_dict:
+            restore_origins(self.network.graph)
+        if refusals := mark_points(self.network.graph):
+            raise UnsupportedError(self.target.name, refusals)
 
     def dump(self, name: str, graph: Graph | ir.Graph) -> None:
         if self.settings.dump:
@@ -84,51 +99,64 @@ class Compilation:
         return [_finished(*form) for form in forms]
 
     def check_support(self) -> None:
-        graph = assume_encodings(self.network.graph, self.is_wide) if self.target.integer else self.network.graph
+        graph = self.network.graph
+        if self.target.integer:
+            graph = with_given(assume_encodings(without_points(graph), self.is_wide))
         forms = self.forms(self.lower(graph), self.tally)
         if self.vela:
             search([forms[-1].graph], self.vela, Goal(), rounds=0)
 
     def compile(self, samples: Sequence[Sample] | None) -> Build:
-        if any(node.op == "call_function" and node.target not in RULES for node in self.network.graph.nodes):
+        if {node.target for node in self.network.graph.nodes if node.op == "call_function"} - {*RULES, point}:
             self.check_support()
-        notes, data = [*self.settings.notes, *self.model.notes], "calibration"
-        if samples is None:
-            samples, assumed = random_samples(self.model.example, self.model.input_names, self.model.example_is_real)
-            data = "random" if assumed else "none"
-            notes += [*assumed, "Accuracy on real data was not measured; add --calib DATA."] * (
-                self.target.integer and bool(assumed)
-            )
-        calibration = calibration_for(self.network, samples)
-        sample = calibration.inputs(0)
-        with torch.no_grad():
+        route = self.route(samples)
+        sample = route.calibration.inputs(0)
+        if route.own:
+            check_between_points(self.imported, self.network.graph, sample)
+        else:
             rewritten = [y[0] for y in evaluate(self.network.graph, [x[None] for x in sample])]
-        checks.check_rewrites(self.network.eager(sample), rewritten, "the ATen passes")
+            checks.check_rewrites(self.network.eager(sample), rewritten, "the ATen passes")
 
-        wishes = Wishes(**self.profile.quantization.model_dump())
-        wishes = replace(wishes, min_sqnr=wishes.min_sqnr if self.settings.min_sqnr is None else self.settings.min_sqnr)
-        needed = wishes.min_sqnr if wishes.min_sqnr is not None else NOISE_SQNR if data == "calibration" else -math.inf
-        best = -math.inf
-        for _ in range(_RETRIES):
-            manifest, forms, quantized = self.attempt(calibration, wishes, data)
-            reached = min((error.sqnr for error in manifest.errors), default=math.inf)
+        wishes, best = route.wishes, -math.inf
+        needed = NOISE_SQNR if route.data == "calibration" else -math.inf
+        needed = needed if wishes.min_sqnr is None else wishes.min_sqnr
+        for _ in range(_RETRIES if route.source != "none" else 1):
+            manifest, forms, quantized = self.attempt(route, wishes)
+            reached = _worst(manifest)
             if reached >= needed or quantized is None:
-                manifest.notes = notes
+                manifest.notes = [*self.settings.notes, *self.model.notes, *route.notes(), *manifest.notes]
                 return self.finish(manifest, forms, quantized)
             best = max(best, reached)
             wishes = replace(wishes, min_sqnr=(wishes.min_sqnr or 20) + min(needed - reached, 6) + 1)
         raise BudgetError(budgets.missed_accuracy(needed, best, quantized))
 
-    def attempt(
-        self, calibration: Calibration, wishes: Wishes, data: str
-    ) -> tuple[Manifest, list[Form], Quantized | None]:
-        """Everything up to the finished TOSA graphs, each checked against the stage before."""
-        graph, tally, quantized, sample = self.network.graph, self.tally.copy(), None, calibration.inputs(0)
-        if self.target.integer:
-            self.settings.progress("Quantizing")
-            quantized = quantize(
-                graph, calibration, hardware_of(self.target), wishes, self.profile.passes("quantize"), tally
-            )
+    def route(self, samples: Sequence[Sample] | None) -> Route:
+        return Route(self.model, self.network, self.imported, samples, self.settings)
+
+    def attempt(self, route: Route, wishes: Wishes) -> tuple[Manifest, list[Form], Quantized | None]:
+        """Quantize, and keep a fine-tuned graph only if it does better on the held-out samples."""
+        tally = self.tally.copy()
+        if not self.target.integer:
+            return *self.checked(route, None, tally), None
+        self.settings.progress("Quantizing")
+        quantized = route.quantize(wishes, tally)
+        manifest, forms = self.checked(route, quantized, tally)
+        manifest.quantization = route.summary(quantized, is_tuned=False)
+        if steps := self.settings.qat_steps:
+            graph = distill(quantized.graph, self.network.graph, route.calibration, steps, self.settings.progress)
+            tuned = replace(quantized, graph=graph)
+            theirs, their_forms = self.checked(route, tuned, tally)
+            note = f"Fine-tuning took the held-out samples from {_worst(manifest):.1f} to {_worst(theirs):.1f} dB"
+            if _worst(theirs) > _worst(manifest):
+                theirs.quantization, theirs.notes = route.summary(tuned, is_tuned=True), [f"{note}."]
+                return theirs, their_forms, tuned
+            manifest.notes = [f"{note}, so it was discarded."]
+        return manifest, forms, quantized
+
+    def checked(self, route: Route, quantized: Quantized | None, tally: Tally) -> tuple[Manifest, list[Form]]:
+        """The finished TOSA graphs, each checked against the stage before."""
+        graph, calibration, sample = self.network.graph, route.calibration, route.calibration.inputs(0)
+        if quantized:
             module = to_qdq(quantized.graph)
             graph = from_qdq(module)
             self.dump("3-quantize", module.graph)
@@ -142,20 +170,8 @@ class Compilation:
                 checks.check_identical(expected, checks.run_stored(form.graph, form.used, lowered, [sample])[0])
         judged = [calibration.inputs(index) for index in calibration.judged(self.network.graph)]
         errors = checks.output_errors(self.network, forms[0].graph, forms[0].used, lowered, judged, exact=not quantized)
-        manifest = describe.manifest(
-            self.settings, self.network, self.model.input_names, lowered, forms[0].used, errors
-        )
-        if quantized:
-            manifest.quantization = Quantization(
-                route="ptq",
-                data=data,  # type: ignore[arg-type]
-                samples=len(calibration.fitted),
-                held_out=len(judged) if calibration.held_out else 0,
-                wide_tensors=quantized.wide_tensors,
-                coarseness=quantized.coarseness,
-                weight_bits=quantized.weight_bits,
-            )
-        return manifest, forms, quantized
+        names = self.model.input_names
+        return describe.manifest(self.settings, self.network, names, lowered, forms[0].used, errors), forms
 
     def finish(self, manifest: Manifest, forms: list[Form], quantized: Quantized | None) -> Build:
         if not self.vela:
@@ -182,24 +198,21 @@ def _finished(graph: ir.Graph, tally: Tally) -> Form:
     return Form(ir.Graph([graph.inputs[place] for place in used], outputs), used, tally)
 
 
-def hardware_of(target: Target) -> Hardware:
-    if target.family is None:
-        return Hardware()
-    is_u85 = target.family == "u85"
-    return Hardware(target.macs, (64 if is_u85 else 96) / target.macs, target.weight_bytes_per_cycle, is_u85)
+def _worst(manifest: Manifest) -> float:
+    return min((error.sqnr for error in manifest.errors), default=math.inf)
 
 
 @contextlib.contextmanager
-def _compilation(model: Model, settings: Settings) -> Iterator[Compilation]:
+def open_compilation(model: Model, settings: Settings) -> Iterator[Compilation]:
     with Vela(settings.target) if settings.target.family else contextlib.nullcontext() as vela:
         yield Compilation(model, settings, vela)
 
 
 def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> Build:
-    with _compilation(model, settings) as compilation:
+    with open_compilation(model, settings) as compilation:
         return compilation.compile(samples)
 
 
 def check_model(model: Model, settings: Settings) -> None:
-    with _compilation(model, settings) as compilation:
+    with open_compilation(model, settings) as compilation:
         compilation.check_support()

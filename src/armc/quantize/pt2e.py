@@ -13,9 +13,9 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 from armc.passes.graph import as_module, is_constant
 from armc.tosa.ir import Encoding
 
-_OPS = torch.ops.quantized_decomposed
-QUANTIZE = (_OPS.quantize_per_tensor.default, _OPS.quantize_per_channel.default)
-DEQUANTIZE = (_OPS.dequantize_per_tensor.default, _OPS.dequantize_per_channel.default)
+OPS = torch.ops.quantized_decomposed
+QUANTIZE = (OPS.quantize_per_tensor.default, OPS.quantize_per_channel.default)
+DEQUANTIZE = (OPS.dequantize_per_tensor.default, OPS.dequantize_per_channel.default)
 
 
 class Chosen(ObserverBase):
@@ -43,7 +43,8 @@ class ArmcQuantizer(Quantizer):
     def _spec(self, node: Node) -> QuantizationSpec | None:
         if "steps" in node.meta:
             observer = self.observer.with_args(scale=node.meta["steps"], zero_point=0)
-            return QuantizationSpec(torch.int8, observer, -127, 127, torch.per_channel_symmetric, ch_axis=0)
+            dtype = torch.int8 if node.meta["val"].dim() > 1 else torch.int32  # a weight or a bias
+            return QuantizationSpec(dtype, observer, *Encoding(dtype).limits, torch.per_channel_symmetric, ch_axis=0)
         if (encoding := node.meta.get("encoding")) is None:
             return None
         observer = self.observer.with_args(scale=torch.tensor(encoding.scale), zero_point=encoding.zero_point)
@@ -68,7 +69,8 @@ def to_qdq(graph: Graph) -> GraphModule:
 
 def from_qdq(module: GraphModule) -> Graph:
     """The graph that lowering takes: Q/DQ pairs become the encodings of the nodes that they follow."""
-    graph, twins = Graph(), {}
+    graph = Graph()
+    twins: dict[Any, Node] = {}
     for node in module.graph.nodes:
         if node.target in (*QUANTIZE, *DEQUANTIZE):
             twins[node] = twins[node.args[0]]

@@ -1,0 +1,114 @@
+"""How a network gets its scales: from the user's samples, from made-up ones, or from the model itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Interpreter, Node
+
+from armc.artifacts.manifest import Quantization
+from armc.backends.ethos_u.targets import Target
+from armc.errors import InputError
+from armc.frontend.models import Model
+from armc.passes.evaluation import evaluate
+from armc.passes.graph import as_module
+from armc.passes.network import Network
+from armc.pipeline.checks import check_rewrites
+from armc.pipeline.settings import Settings
+from armc.quantize.calibration import Sample, calibration_for
+from armc.quantize.hardware import Hardware
+from armc.quantize.plan import Wishes
+from armc.quantize.points import point
+from armc.quantize.post_training import Quantized, quantize
+from armc.quantize.prequantized import OwnScales, is_quantized
+from armc.quantize.synthesis import Source, made_up_samples
+from armc.registry import Tally
+
+QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
+# These take the samples for all that the model will see.
+_NEED_REAL_DATA = ("clip-ranges", "compensate-rounding", "coarsen-weights")
+
+
+def hardware_of(target: Target) -> Hardware:
+    if target.family is None:
+        return Hardware()
+    is_u85 = target.family == "u85"
+    return Hardware(target.macs, (64 if is_u85 else 96) / target.macs, target.weight_bytes_per_cycle, is_u85)
+
+
+class Route:
+    """`imported` is the network's graph before any pass."""
+
+    def __init__(
+        self, model: Model, network: Network, imported: Graph, samples: Sequence[Sample] | None, settings: Settings
+    ) -> None:
+        self.graph, self.settings, self.program = network.graph, settings, network.program
+        self.own = OwnScales(network) if is_quantized(network.program) else None
+        needs_data = settings.target.integer and (self.own is None or self.own.needs_data)
+        self.data: Source = "calibration"
+        self.assumed: list[str] = []
+        if samples is None:
+            settings.progress("Making up samples")
+            samples, self.data, assumed = made_up_samples(
+                imported if needs_data else Graph(), model.example, model.input_names, model.example_is_real
+            )
+            if settings.target.integer and assumed:
+                self.assumed = [*assumed * needs_data, "Accuracy on real data was not measured; add --calib DATA."]
+        self.source = self.data if needs_data else "none"
+        self.calibration = calibration_for(network, samples)
+        self.wishes = Wishes(**settings.profile.quantization.model_dump())
+        if settings.min_sqnr is not None:
+            self.wishes = replace(self.wishes, min_sqnr=settings.min_sqnr)
+        if settings.qat_steps and (self.own or not settings.target.integer):
+            raise InputError("--qat-steps is for a float model and an integer target; leave it out")
+        if settings.qat_steps and not self.calibration.held_out:
+            raise InputError("--qat-steps needs at least 8 samples, so that some can judge the result; add more")
+
+    def quantize(self, wishes: Wishes, tally: Tally) -> Quantized:
+        passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
+        if self.data != "calibration":
+            passes = [rule for rule in passes if rule.name not in _NEED_REAL_DATA]
+        if self.own:
+            return self.own.quantize(self.calibration, hardware, wishes, passes, tally)
+        return quantize(self.graph, self.calibration, hardware, wishes, passes, tally)
+
+    def summary(self, quantized: Quantized, is_tuned: bool) -> Quantization:
+        is_trained = is_tuned or QAT_FORMAT_KEY in self.program.state_dict
+        return Quantization(
+            route="qat" if is_trained else "prequantized" if self.own else "ptq",
+            data=self.source,
+            samples=0 if self.source == "none" else len(self.calibration.fitted),
+            held_out=len(self.calibration.judged(self.graph)) if self.calibration.held_out else 0,
+            wide_tensors=quantized.wide_tensors,
+            coarseness=quantized.coarseness,
+            weight_bits=quantized.weight_bits,
+        )
+
+    def notes(self) -> list[str]:
+        if not self.own:
+            return self.assumed
+        notes = [*self.assumed, "The model is already quantized, so errors are measured against it and not float."]
+        if layers := self.own.rerounded:
+            notes.append(f"Weights without symmetric 8-bit scales of their own were rounded: {', '.join(layers)}.")
+        return notes
+
+
+@torch.no_grad()
+def check_between_points(imported: Graph, rewritten: Graph, sample: Sequence[Tensor]) -> None:
+    """One flipped rounding spreads through a quantized model, so each stretch is judged on the model's own values."""
+    reference = Interpreter(as_module(imported), garbage_collect_values=False)
+    expected = reference.run(*sample)
+    values = {node.name: value for node, value in reference.env.items() if node.target is point}
+
+    def compare(node: Node, x: Tensor) -> Tensor | None:
+        if node.target is not point:
+            return None
+        step: Any = node.args[1]
+        wanted = values[node.name]
+        check_rewrites([wanted], [x[0].where((x[0] - wanted).abs() > 1.5 * step, wanted)], "the ATen passes")
+        return wanted[None]
+
+    actual = evaluate(rewritten, [x[None] for x in sample], compare)
+    check_rewrites(expected, [y[0] for y in actual], "the ATen passes")

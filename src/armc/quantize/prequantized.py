@@ -1,0 +1,138 @@
+"""Encodings for a model that is already quantized: its own wherever it has them, and calibrated ones elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from armc.passes.graph import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
+from armc.passes.network import Network
+from armc.passes.primitives import WEIGHTED
+from armc.quantize.calibration import Calibration
+from armc.quantize.hardware import Hardware
+from armc.quantize.plan import Plan, Wishes
+from armc.quantize.points import stored_grid, with_given, without_points
+from armc.quantize.post_training import Quantized, quantize
+from armc.quantize.pt2e import OPS
+from armc.registry import Pass, Tally
+from armc.tosa.ir import Encoding
+
+_LEAVE_WEIGHTS_ALONE = ("clip-ranges", "widen-tensors")
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    return any(getattr(node.target, "namespace", None) == "quantized_decomposed" for node in program.graph.nodes)
+
+
+class OwnScales:
+    """The passes rearrange constants, so each is matched with the model's scales by its values."""
+
+    def __init__(self, network: Network) -> None:
+        self.graph, self.state_count = without_points(network.graph), len(network.state)
+        self.steps, encodings = _constant_scales(network.program)
+        for node in filter(is_constant, self._free()):
+            if (encoding := next((e for e in encodings if _holds(e, node.meta["val"])), None)) is not None:
+                node.meta["given"] = encoding
+        self.needs_data = not all(map(is_constant, self._free()))
+        self.rerounded: list[str] = []  # the layers whose weights were not 8-bit and symmetric
+
+    def _free(self) -> list[Node]:
+        def needs_encoding(node: Node) -> bool:
+            is_operand = scalar_of(node) is None and any(user.target not in WEIGHTED for user in node.users)
+            return is_float(node) and (is_operand or not is_constant(node))
+
+        return [node for node in self.graph.nodes if needs_encoding(node) and "given" not in node.meta]
+
+    def quantize(
+        self, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
+    ) -> Quantized:
+        result = Quantized(copy_graph(self.graph), [], None, None, {})
+        if free := {node.name for node in self._free()}:
+            kept = [rule for rule in passes if rule.name in _LEAVE_WEIGHTS_ALONE]
+            passes = [Pass("keep-widths", "quantize", (), _keep_widths), *kept]
+            calibrated = quantize(self.graph, calibration, hardware, replace(wishes, coarseness=None), passes, tally)
+            metas = {node.name: node.meta for node in calibrated.graph.nodes if node.name in free}
+            for node in result.graph.nodes:
+                node.meta |= metas.get(node.name, {})
+            result.wide_tensors = calibrated.wide_tensors
+        with_given(result.graph)
+        layers = [node for node in result.graph.nodes if node.target in WEIGHTED]
+        self.rerounded = list(dict.fromkeys(origin_of(node).layer for node in layers if not self._set_steps(node)))
+        _close_loops(result.graph, self.state_count)
+        return result
+
+    def _set_steps(self, layer: Any) -> bool:
+        """Whether the weights stay as they are."""
+        x, weight, bias = layer.args[:3]
+        rows = weight.meta["val"].flatten(1)
+        finest = (rows.abs().amax(1) / 127).maximum(bias.meta["val"].abs() / x.meta["encoding"].step / 2**28)
+        steps = _own_steps(rows, self.steps, finest.where(finest > 1e-30, finest.max().clamp(min=1e-8)))
+        rounded = (rows / steps[:, None]).round() * steps[:, None]
+        weight.meta |= {"steps": steps, "val": rounded.view(weight.meta["val"].shape)}
+        return bool(((rounded - rows).abs() <= 1e-3 * steps[:, None]).all())
+
+
+def _close_loops(graph: Graph, count: int) -> None:
+    """The new state is stored as the next call reads it."""
+    outputs = outputs_of(graph)
+    for back in range(1, count + 1):
+        old, new = inputs_of(graph)[-back], outputs[-back]
+        if old.meta.get("encoding") != new.meta.get("encoding"):
+            with graph.inserting_before(graph.output_node()):
+                outputs[-back] = graph.call_function(aten.reshape.default, (new, list(new.meta["val"].shape)))
+            outputs[-back].meta = old.meta | {"origin": origin_of(new)}
+    graph.output_node().args = (outputs,)
+
+
+def _keep_widths(plan: Plan) -> list[Node]:
+    for group in plan.groups:
+        if given := [node.meta["given"].dtype for node in group.members if "given" in node.meta]:
+            plan.fixed[group] = torch.int16 in given
+    plan.wide = {group for group in plan.groups if plan.fixed.get(group, group in plan.wide)}
+    return []
+
+
+def _constant_scales(program: ExportedProgram) -> tuple[Tensor, list[Encoding]]:
+    """Every scale at which the model dequantizes a constant, and the encodings of those that have one scale."""
+    stored, specs = program.state_dict | program.constants, program.graph_signature.input_specs
+    known: dict[Node, Any] = {
+        node: stored[str(spec.target)].detach()
+        for node, spec in zip(inputs_of(program.graph), specs, strict=True)
+        if spec.target in stored
+    }
+    steps, encodings = [torch.ones(1)], []
+    for node in program.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and all(x in known for x in node.all_input_nodes):
+            if node.target._schema.is_mutable and node.target is not aten.detach_.default:
+                continue
+            args: Any = map_arg(node.args, known.__getitem__)
+            known[node] = node.target(*args, **map_arg(node.kwargs, known.__getitem__))
+            if node.target.overloadpacket in (OPS.dequantize_per_channel, OPS.dequantize_per_tensor):
+                steps.append(torch.as_tensor(args[1]).float().flatten())
+            if node.target.overloadpacket is OPS.dequantize_per_tensor and (
+                grid := stored_grid(float(args[1]), *map(int, args[2:5]))
+            ):
+                encodings.append(grid[0])
+    # A constant that is subtracted is added with the opposite sign.
+    encodings += [replace(e, zero_point=-1 - e.zero_point) for e in encodings if e.dtype is torch.int8]
+    return torch.cat(steps).unique(), list(dict.fromkeys(encodings))
+
+
+def _holds(encoding: Encoding, data: Tensor) -> bool:
+    parts = (data.flatten()[:16], data)
+    return all(torch.allclose(encoding.decode(encoding.encode(x)), x, 1e-6, 0) for x in parts)
+
+
+def _own_steps(rows: Tensor, scales: Tensor, otherwise: Tensor) -> Tensor:
+    """For each row, the scale of which it holds 8-bit multiples."""
+    wanted = rows.abs().amax(1, True) / torch.arange(1, 129)
+    nearest = scales[torch.searchsorted(scales, wanted * (1 - 3e-7)).clamp(max=len(scales) - 1)]
+    row, column = torch.isclose(nearest, wanted, 3e-7, 0).nonzero().T
+    multiples = rows[row] / nearest[row, column, None]
+    fits = (multiples - multiples.round().clamp(-128, 127)).abs().amax(1) < 1e-3
+    return otherwise.scatter_reduce(0, row[fits], nearest[row, column][fits], "amin", include_self=False)

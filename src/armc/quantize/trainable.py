@@ -1,0 +1,137 @@
+"""A quantized graph as a module that can be trained."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule
+from torchao.quantization.pt2e import FakeQuantizeBase
+from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+
+from armc.errors import Origin
+from armc.passes.graph import as_module, copy_graph, is_constant, origin_of
+from armc.passes.primitives import WEIGHTED
+from armc.quantize.groups import find_groups
+from armc.quantize.pt2e import OPS, ArmcQuantizer
+from armc.tosa.ir import Encoding
+
+_DTYPES = {8: torch.int8, 16: torch.int16, 32: torch.int32}
+
+
+class Rounding(FakeQuantizeBase):
+    """Rounds as the NPU does and passes gradients straight through. An export records it as a Q/DQ pair."""
+
+    def __init__(self, scale: Tensor, zero_point: int, dtype: torch.dtype, qscheme: torch.qscheme, **_: Any) -> None:
+        super().__init__()
+        self.dtype, self.qscheme = dtype, qscheme
+        self._non_persistent_buffers_set |= {"fake_quant_enabled", "observer_enabled"}
+        self.scale = nn.Buffer(scale.clone())
+        self.zero_point = nn.Buffer(torch.full(scale.shape, zero_point))
+        self.log_stretch: nn.Parameter | None = None  # how far training has moved the scale
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(8 * self.dtype.itemsize)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.dtype = _DTYPES[int(state)]
+
+    def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
+        return self.scale if self.log_stretch is None else self.scale * self.log_stretch.exp(), self.zero_point
+
+    def forward(self, x: Tensor) -> Tensor:
+        (scale, zero_point), (low, high) = self.calculate_qparams(), Encoding(self.dtype).limits
+        if scale.dim():
+            if torch.compiler.is_exporting():
+                grid = (scale, zero_point, 0, -high, high, self.dtype)
+                return OPS.dequantize_per_channel(OPS.quantize_per_channel(x, *grid), *grid)
+            scale = scale.view(-1, *[1] * (x.dim() - 1))
+            return (x.detach() * (1 / scale)).round().clamp(-high, high) * scale + (x - x.detach())
+        if torch.compiler.is_exporting():
+            grid = (scale, zero_point, low, high, self.dtype)
+            return OPS.dequantize_per_tensor.tensor(OPS.quantize_per_tensor.tensor(x, *grid), *grid)
+        # The first clamp keeps a mask's huge values out of the gradient of the scale.
+        steps = (x.clamp(-1e15, 1e15) * (1 / scale)).clamp(low - zero_point - 0.49, high - zero_point + 0.49)
+        return (steps + (steps.round() - steps).detach()) * scale
+
+
+class Trainable:
+    """`learned` has the names of the constants to train. Those with one value in it are one parameter."""
+
+    def __init__(self, graph: Graph, learned: Mapping[str, Hashable], pairs: list[tuple[int, int]]) -> None:
+        self.graph, self.paths = copy_graph(graph), _paths(graph)
+        for node in self.graph.nodes:
+            if node.target in WEIGHTED:
+                node.args[2].meta["steps"] = _bias_steps(node)
+        prepared = prepare_qat_pt2e(as_module(self.graph), ArmcQuantizer(Rounding))
+        groups = {node.name: group for node, group in find_groups(graph, pairs).items()}
+        shared: dict[Hashable, nn.Parameter] = {}
+        self.parts: dict[str, Any] = {}
+        for node in prepared.graph.nodes:
+            if node.op == "call_module":
+                name, part = node.args[0].name, prepared.get_submodule(node.target)
+                node.target = self.paths[name] + "_rounding"
+                if not part.scale.dim():  # tensors that share a scale go on sharing it
+                    part.log_stretch = shared.setdefault(groups.get(name, node), nn.Parameter(torch.zeros(())))
+                self.parts[node.target] = part
+            elif is_constant(node):
+                data = getattr(prepared, node.target).clone()
+                node.target = self.paths[node.name]
+                is_learned = node.name in learned
+                self.parts[node.target] = (
+                    shared.setdefault(learned[node.name], nn.Parameter(data)) if is_learned else data
+                )
+            node.meta = {}
+        self.module = GraphModule(self.parts, prepared.graph)
+
+    @torch.no_grad()
+    def trained(self) -> Graph:
+        """The graph with the module's present constants and scales."""
+        graph = copy_graph(self.graph)
+        for node in graph.nodes:
+            path = self.paths.get(node.name, "")
+            rounding = self.parts.get(path + "_rounding")
+            if is_constant(node):
+                node.meta["val"] = rounding(self.parts[path]) if rounding else self.parts[path].detach()
+            if rounding and "encoding" in node.meta:
+                scale, zero_point = rounding.calculate_qparams()
+                node.meta["encoding"] = Encoding(rounding.dtype, scale.item(), zero_point.item())
+        return graph
+
+
+def _bias_steps(layer: Any) -> Tensor:
+    """The accumulator's own, unless the bias of a 16-bit layer then needs more than the 32 bits that Q/DQ has."""
+    x, weight, bias = layer.args[:3]
+    units = weight.meta["steps"] * x.meta["encoding"].step
+    return units * (bias.meta["val"].abs() / units / 2**29).log2().ceil().clamp(min=0).exp2()
+
+
+def _paths(graph: Graph) -> dict[str, str]:
+    """By node, a name made of the model's own module and operator, such as `layers.stem.0.conv2d_0.weight`."""
+    paths: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for node in graph.nodes:
+        if not is_constant(node):
+            origin = origin_of(node)
+            stem = ".".join(filter(None, ("layers", origin.module, origin.operator or node.op)))
+            prefix = f"{stem}_{seen[stem]}"
+            seen[stem] += 1
+            paths[node.name] = f"{prefix}.output"
+            for index, operand in enumerate(node.all_input_nodes):
+                role = ("input", "weight", "bias")[index] if node.target in WEIGHTED else f"operand_{index}"
+                if is_constant(operand):
+                    paths.setdefault(operand.name, f"{prefix}.{role}")
+    return paths
+
+
+def restore_origins(graph: Graph) -> None:
+    """In the export of such a module, each rounding's name tells which layer the operators before it came from."""
+    origin = None
+    for node in reversed(graph.nodes):
+        _, found, path = origin_of(node).module.partition("layers.")
+        if found and path.endswith(".output_rounding"):
+            module, _, operator = path.removesuffix(".output_rounding").rpartition(".")
+            origin = Origin(module, operator.rpartition("_")[0])
+        if origin and node.op != "placeholder":
+            node.meta["origin"] = origin
