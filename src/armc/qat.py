@@ -77,7 +77,7 @@ def _shaken(model: Model, seed: int) -> Model:
     for name in [name for name in names if stored[name].requires_grad] or names:
         x = stored[name].detach()
         noise = (1 + seed + torch.rand(x.shape, generator=generator)) * 1e-6
-        stored[name] = shaken.setdefault(id(stored[name]), x - noise * (x + 1e-3 * (x == 0)))
+        stored[name] = shaken.setdefault(id(stored[name]), nn.Parameter(x - noise * (x + 1e-3 * (x == 0))))
     return replace(model, program=program)
 
 

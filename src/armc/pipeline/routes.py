@@ -19,6 +19,7 @@ from armc.pipeline.checks import check_rewrites
 from armc.pipeline.settings import Settings
 from armc.quantize.calibration import Sample, calibration_for
 from armc.quantize.hardware import Hardware
+from armc.quantize.headroom import add_headroom
 from armc.quantize.plan import Wishes
 from armc.quantize.points import point
 from armc.quantize.post_training import Quantized, quantize
@@ -28,7 +29,8 @@ from armc.registry import Tally
 
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
 # These take the samples for all that the model will see.
-_NEED_REAL_DATA = ("clip-ranges", "compensate-rounding", "coarsen-weights")
+_NEED_REAL_DATA = ("clip-ranges", "coarsen-weights", "equalize-channels")
+_HEADROOM = {"synthetic": 1.0, "random": 0.5}
 
 
 def hardware_of(target: Target) -> Hardware:
@@ -72,7 +74,10 @@ class Route:
             passes = [rule for rule in passes if rule.name not in _NEED_REAL_DATA]
         if self.own:
             return self.own.quantize(self.calibration, hardware, wishes, passes, tally)
-        return quantize(self.graph, self.calibration, hardware, wishes, passes, tally)
+        quantized = quantize(self.graph, self.calibration, hardware, wishes, passes, tally)
+        if self.data in _HEADROOM:
+            add_headroom(quantized.graph, self.calibration.pairs, _HEADROOM[self.data])
+        return quantized
 
     def summary(self, quantized: Quantized, is_tuned: bool) -> Quantization:
         is_trained = is_tuned or QAT_FORMAT_KEY in self.program.state_dict

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +20,11 @@ Axes = tuple[int | None, ...]
 class Signature:
     def __init__(self, model: Model, original: nn.Module | None) -> None:
         program = model.program
-        self.example, self.original, self.names = program.example_inputs, original, model.input_names
+        self.example, self.original = program.example_inputs, original
         self.tensor_examples, self.out_spec = model.example, program.call_spec.out_spec
         outputs = [spec.arg for spec in program.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
         self.fixed_outputs = {index: arg.value for index, arg in enumerate(outputs) if hasattr(arg, "value")}
-        self._doubled_shapes: dict[Axes, list[torch.Size]] = {}
+        self._probed: dict[Axes, list[torch.Size]] = {}
 
     def tensors(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         """In the graph's order, however the arguments were passed."""
@@ -47,30 +48,36 @@ class Signature:
 
     def batching(self, inputs: Sequence[Tensor]) -> tuple[Axes, int, int]:
         """The axis on which each input differs from its example, the example's length there, and the inputs'."""
-        axes, sizes = [], set()
-        for name, x, example in zip(self.names, inputs, self.tensor_examples, strict=True):
-            changed = [axis for axis, (a, b) in enumerate(zip(example.shape, x.shape, strict=False)) if a != b]
-            sizes |= {(example.shape[axis], x.shape[axis]) for axis in changed}
-            is_batch = all(axis == 0 or example.shape[axis] == 1 for axis in changed)
-            if x.dim() != example.dim() or len(changed) > 1 or len(sizes) > 1 or not is_batch:
-                raise InputError(
-                    f"Input {name} has shape {list(x.shape)} and its example {list(example.shape)}. "
-                    "Only the batch size may differ, and it must be the same for all inputs."
-                )
-            axes.append(changed[0] if changed else None)
-        size, batch = sizes.pop() if sizes else (1, 1)
-        return tuple(axes), size, batch
+        changes = [
+            [(axis, a, b) for axis, (a, b) in enumerate(itertools.zip_longest(example.shape, x.shape)) if a != b]
+            for x, example in zip(inputs, self.tensor_examples, strict=True)
+        ]
+        axes = tuple(change[0][0] if change else None for change in changes)
+        (size, batch), *others = {(a, b) for change in changes for _, a, b in change} or {(1, 1)}
+        if others or not (size and batch) or any(change[1:] for change in changes) or not self._is_batch(axes, size):
+            given, wanted = ([list(x.shape) for x in each] for each in (inputs, self.tensor_examples))
+            raise InputError(
+                f"The inputs have shapes {given} and their examples {wanted}. Only the batch size may differ."
+            )
+        return axes, size, batch
+
+    def _is_batch(self, axes: Axes, size: int) -> bool:
+        """Another axis than the first may be a sequence or channels, which cannot be cut into calls."""
+        return 0 in axes or not any(axes) or (size == 1 and bool(self._doubled_shapes(axes)))
 
     def output_axes(self, axes: Axes, shapes: Sequence[torch.Size], size: int) -> list[int | None]:
         """Those that grow when the float model gets twice the batch; failing that, the first of the batch's length."""
-        if axes not in self._doubled_shapes:
-            self._doubled_shapes[axes] = self._run_doubled(axes)
-        if len(doubled := self._doubled_shapes[axes]) != len(shapes):
+        if len(doubled := self._doubled_shapes(axes)) != len(shapes):
             return [shape.index(size) if size in shape else None for shape in shapes]
         return [
             next((axis for axis in range(len(old)) if len(new) == len(old) and new[axis] != old[axis]), None)
             for old, new in zip(shapes, doubled, strict=True)
         ]
+
+    def _doubled_shapes(self, axes: Axes) -> list[torch.Size]:
+        if axes not in self._probed:
+            self._probed[axes] = self._run_doubled(axes)
+        return self._probed[axes]
 
     def _run_doubled(self, axes: Axes) -> list[torch.Size]:
         doubled = (

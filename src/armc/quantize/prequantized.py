@@ -43,10 +43,13 @@ class OwnScales:
 
     def _free(self) -> list[Node]:
         def needs_encoding(node: Node) -> bool:
-            is_operand = scalar_of(node) is None and any(user.target not in WEIGHTED for user in node.users)
-            return is_float(node) and (is_operand or not is_constant(node))
+            if not is_constant(node):
+                return True
+            return any(u.op == "output" or (u.target not in WEIGHTED and scalar_of(node) is None) for u in node.users)
 
-        return [node for node in self.graph.nodes if needs_encoding(node) and "given" not in node.meta]
+        return [
+            node for node in filter(is_float, self.graph.nodes) if "given" not in node.meta and needs_encoding(node)
+        ]
 
     def quantize(
         self, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
