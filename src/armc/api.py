@@ -18,7 +18,7 @@ from armc.artifacts.header import c_header
 from armc.artifacts.output import check_destinations, write_together
 from armc.artifacts.tensors import encode, model_shape
 from armc.backends.ethos_u.targets import Target, resolve_target
-from armc.errors import InputError
+from armc.errors import InputError, UnsupportedError
 from armc.frontend.images import ImageOptions
 from armc.frontend.units import parse_count, parse_size
 from armc.pipeline.profile import Profile, load_profile, saved_profile
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import torch
 
     from armc.frontend.models import Model
+    from armc.report.verification import Verification
 
     ModelSource = torch.nn.Module | torch.export.ExportedProgram | str | Path
 
@@ -113,7 +114,14 @@ def compile(
     if calibration is not None:
         like = [(tuple(tensor.shape), tensor.dtype) for tensor in loaded.example]
         samples = samples_from(calibration, like, loaded.input_names, replace(loaded.image or ImageOptions(), **image))
-    build = compile_model(loaded, samples, settings)
+    try:
+        build = compile_model(loaded, samples, settings)
+    except UnsupportedError:
+        if not cpu_fallback or chosen.family is None:
+            raise
+        from armc.pipeline.fallback import compile_in_parts
+
+        build = compile_in_parts(loaded, samples, settings)
 
     files = {} if output is None else build.files(output)
     if header:
@@ -165,21 +173,60 @@ def run(
 ) -> dict[str, np.ndarray]:
     """Each output by name, with one entry per sample along its first axis. Samples are consecutive calls."""
     build = build if isinstance(build, Build) else load(build)
-    specs, image = build.manifest.inputs, ImageOptions(**_image_options(mean, std, resize))
-    if inputs is None and specs:
-        raise InputError(f"the model takes {', '.join(spec.name for spec in specs)}; add --inputs DATA")
+    image = ImageOptions(**_image_options(mean, std, resize))
+    _require_inputs(build, inputs)
     with _importing():
-        import torch
-
-        from armc.frontend.data import samples_from
         from armc.pipeline.runner import Runner
-    like = [(model_shape(spec), getattr(torch, spec.model_dtype)) for spec in specs]
-    samples = samples_from(inputs, like, [spec.name for spec in specs], image)
+    samples = _samples_for(build, inputs, image)
     runner, results = Runner(build), []
     for number, sample in enumerate(samples, 1):
         progress(f"Running sample {number} of {len(samples)}")
         results.append(runner(*(tensor.numpy() for tensor in sample)))
     return {spec.name: np.stack(calls) for spec, *calls in zip(build.manifest.outputs, *results, strict=True)}
+
+
+def verify(
+    build: Build | File,
+    model: ModelSource,
+    inputs: Any = None,
+    *,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    weights: File | None = None,
+    trust: bool = False,
+    code: File | None = None,
+    labels: Any = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    resize: int | str | None = None,
+    reference: bool = False,
+    min_sqnr: float | None = None,
+    max_top1_drop: float | None = None,
+    progress: Progress = lambda step: None,
+) -> Verification:
+    """Measure a build against the float model. A threshold that is missed is listed in the result's `missed`."""
+    build, image = build if isinstance(build, Build) else load(build), _image_options(mean, std, resize)
+    if not all(math.isfinite(limit) for limit in (min_sqnr, max_top1_drop) if limit is not None):
+        raise InputError("--min-sqnr and --max-top1-drop take a number")
+    _require_inputs(build, inputs)
+    progress("Loading the model")
+    with _importing():
+        from armc.pipeline.verification import missed_thresholds, verify_build
+    specs = build.manifest.inputs
+    shapes = [f"{list(model_shape(spec))}:{spec.model_dtype}" for spec in specs] if isinstance(model, File) else []
+    if not isinstance(model, File) and example_inputs is None and not example_kwargs:
+        example_inputs = [np.ones(model_shape(spec), spec.model_dtype) for spec in specs]
+    try:
+        loaded = _open(model, example_inputs, example_kwargs, shapes, weights, trust, code)
+    except InputError as error:
+        try:  # with its own shapes, which gives the plainer message if they are not the build's
+            loaded = _open(model, None, None, [], weights, trust, code)
+        except InputError:
+            raise error from None
+    samples = _samples_for(build, inputs, replace(loaded.image or ImageOptions(), **image))
+    found = verify_build(build, loaded, samples, labels, reference, progress)
+    found.missed = missed_thresholds(found, min_sqnr, max_top1_drop)
+    return found
 
 
 @contextmanager
@@ -195,6 +242,20 @@ def _importing() -> Iterator[None]:
             gc.unfreeze()
         if enabled:
             gc.enable()
+
+
+def _require_inputs(build: Build, inputs: Any) -> None:
+    if inputs is None and (specs := build.manifest.inputs):
+        raise InputError(f"the model takes {', '.join(spec.name for spec in specs)}; add --inputs DATA")
+
+
+def _samples_for(build: Build, inputs: Any, image: ImageOptions) -> Sequence[tuple[torch.Tensor, ...]]:
+    import torch
+
+    from armc.frontend.data import samples_from
+
+    like = [(model_shape(spec), getattr(torch, spec.model_dtype)) for spec in build.manifest.inputs]
+    return samples_from(inputs, like, [spec.name for spec in build.manifest.inputs], image)
 
 
 def _open(

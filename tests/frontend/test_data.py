@@ -7,7 +7,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from armc.errors import InputError
-from armc.frontend.data import ImageOptions, load_labels, load_samples, samples_from
+from armc.frontend.data import ImageOptions, load_labels, samples_from
 
 IMAGE = [((1, 3, 4, 5), torch.float32)], ["x"]
 PAIR = [((1, 2), torch.float32), ((1, 2), torch.int64)], ["x", "mask"]
@@ -37,13 +37,13 @@ def assert_holds(samples, *stacks):
 @pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez), ("a.npz", np.savez_compressed)])
 def test_array_files(array, name, save, tmp_path):
     save(tmp_path / name, array)
-    assert_holds(load_samples(tmp_path / name, *IMAGE), DATA)
+    assert_holds(samples_from(tmp_path / name, *IMAGE), DATA)
 
 
 @pytest.mark.parametrize("wrap", [lambda t: t, list, lambda t: {"images": t, "labels": torch.arange(12)}])
 def test_tensor_files(wrap, tmp_path):
     torch.save(wrap(torch.from_numpy(DATA)), tmp_path / "a.pt")
-    assert_holds(load_samples(tmp_path / "a.pt", *IMAGE), DATA)
+    assert_holds(samples_from(tmp_path / "a.pt", *IMAGE), DATA)
 
 
 def test_a_folder_is_read_in_natural_order(tmp_path):
@@ -51,7 +51,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
         np.save(tmp_path / f"frame{index}.npy", sample[0])
     for clutter in ("README.txt", "._frame0.npy", "labels.npy"):
         (tmp_path / clutter).write_text("not a sample")
-    samples = load_samples(tmp_path, *IMAGE)
+    samples = samples_from(tmp_path, *IMAGE)
     assert_holds(samples, DATA)
     assert_holds(samples[2::3], DATA[2::3])
 
@@ -110,12 +110,12 @@ def test_bad_data_names_the_cause(data, inputs, message):
 
 def test_bad_paths_name_the_cause(tmp_path):
     with pytest.raises(InputError, match="holds no samples"):
-        load_samples(tmp_path, *IMAGE)
+        samples_from(tmp_path, *IMAGE)
     with pytest.raises(InputError, match="does not exist"):
-        load_samples(tmp_path / "a.npz", *IMAGE)
+        samples_from(tmp_path / "a.npz", *IMAGE)
     np.save(tmp_path / "a.npy", np.array([{}]))
     with pytest.raises(InputError, match="pickled objects"):
-        load_samples(tmp_path, *IMAGE)
+        samples_from(tmp_path, *IMAGE)
 
 
 def test_pictures_and_uint8_arrays_are_normalized_alike(tmp_path):
@@ -124,9 +124,9 @@ def test_pictures_and_uint8_arrays_are_normalized_alike(tmp_path):
         Image.fromarray(picture).save(tmp_path / f"{index}.PNG")
     options = ImageOptions((0.1, 0.2, 0.3), (0.5,))
     expected = ((pixels / 255 - options.mean) / 0.5).astype(np.float32).transpose(0, 3, 1, 2)[:, None]
-    assert_holds(load_samples(tmp_path, *IMAGE, options), expected)
+    assert_holds(samples_from(tmp_path, *IMAGE, options), expected)
     assert_holds(samples_from(pixels, *IMAGE, options), expected)
-    assert_holds(load_samples(tmp_path, [((1, 4, 5, 3), torch.uint8)], ["x"]), pixels[:, None])
+    assert_holds(samples_from(tmp_path, [((1, 4, 5, 3), torch.uint8)], ["x"]), pixels[:, None])
 
 
 @pytest.mark.parametrize(("resize", "brightness"), [(None, 0.5), ("crop", 0.5), ("stretch", 0.25), (32, 1.0)])
@@ -134,21 +134,21 @@ def test_resize(resize, brightness, tmp_path):
     pixels = np.zeros((64, 128, 3), np.uint8)
     pixels[:, 48:80] = 255
     Image.fromarray(pixels).save(tmp_path / "stripe.png")
-    ((x,),) = load_samples(tmp_path, [((1, 1, 8, 8), torch.float32)], ["x"], ImageOptions((0,), (1,), resize))
+    ((x,),) = samples_from(tmp_path, [((1, 1, 8, 8), torch.float32)], ["x"], ImageOptions((0,), (1,), resize))
     assert x.mean().item() == pytest.approx(brightness, abs=0.02)
 
 
 def test_a_broken_picture_is_named(tmp_path):
     (tmp_path / "cat.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(InputError, match=r"cat\.jpg"):
-        load_samples(tmp_path, *IMAGE, UNIT_RANGE)
+        samples_from(tmp_path, *IMAGE, UNIT_RANGE)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_memory_does_not_grow_with_the_data(save, tmp_path):
     save(tmp_path / "a.npz", np.ones((500, 1, 20_000), np.float32))
     tracemalloc.start()
-    total = sum(x[0, 0].item() for (x,) in load_samples(tmp_path / "a.npz", [((1, 20_000), torch.float32)], ["x"]))
+    total = sum(x[0, 0].item() for (x,) in samples_from(tmp_path / "a.npz", [((1, 20_000), torch.float32)], ["x"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == 500 and peak < 8e6

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from armc.errors import InputError
-from armc.frontend.data import load_samples
+from armc.frontend.data import samples_from
 from armc.frontend.models import load_model
 
 from . import model_files as made
@@ -39,7 +39,7 @@ def test_a_pickled_call_runs_only_with_trust(tmp_path, marker):
     with pytest.raises(InputError, match=r"\.mkdir, which could run code.*--trust"):
         load_model(source, **made.shaped())
     with pytest.raises(InputError, match=r"\.mkdir, which could run code"):
-        load_samples(Path(source), [((1,), torch.float32)], ["x"])
+        samples_from(Path(source), [((1,), torch.float32)], ["x"])
     assert not marker.exists()
     load_model(source, trust=True, **made.shaped())
     assert marker.exists()
@@ -146,7 +146,7 @@ def test_damaged_data_is_refused_or_unharmed(name, save, tmp_path):
         path.unlink()
         path.write_bytes(made.damaged(content, random))
         try:
-            samples = list(load_samples(path, [((1, 20), torch.float32)], ["x"]))
+            samples = list(samples_from(path, [((1, 20), torch.float32)], ["x"]))
         except InputError:
             refused += 1
         else:

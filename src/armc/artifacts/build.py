@@ -2,11 +2,7 @@
 
 import hashlib
 import json
-import os
-import sys
-import tempfile
-import warnings
-from contextlib import redirect_stderr
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +10,9 @@ from typing import Any, Self
 from armc.artifacts import pte
 from armc.artifacts.manifest import Estimate, Manifest, TensorSpec
 from armc.artifacts.output import write_together
-from armc.artifacts.program import Tensor, align, plan_memory, runtime_bytes
-from armc.artifacts.wiring import wire
+from armc.artifacts.program import Tensor, align, kernel_scratch, plan_memory, runtime_bytes
+from armc.artifacts.runtime import verify
+from armc.artifacts.wiring import CpuPart, wire
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.vela import Compiled, Placement
 from armc.errors import ArmcError, InputError
@@ -86,56 +83,42 @@ def read_file(path: Path) -> bytes:
 
 
 def package(manifest: Manifest, tosa: bytes, compiled: Compiled | None) -> Build:
-    """Completes the manifest of a one-partition model, and writes and verifies its .pte."""
+    """For a model that is one partition."""
+    if compiled is not None:
+        return package_parts(manifest, [tosa], [compiled])
     manifest = manifest.model_copy(deep=True)
-    (partition,) = manifest.partitions
-    partition.sha256 = _sha256(tosa)
-    if compiled is None:
-        return Build(manifest, None, [tosa])
+    manifest.partitions[0].sha256 = _sha256(tosa)
+    return Build(manifest, None, [tosa])
 
-    _check_placements("inputs", compiled.inputs, partition.inputs)
-    _check_placements("outputs", compiled.outputs, partition.outputs)
-    program = wire(manifest, blob.pack(compiled))
+
+def package_parts(
+    manifest: Manifest, graphs: list[bytes], results: Sequence[Compiled], cpu_parts: Sequence[CpuPart] = ()
+) -> Build:
+    """Completes the manifest, and writes and verifies the .pte."""
+    manifest = manifest.model_copy(deep=True)
+    for partition, tosa, compiled in zip(manifest.partitions, graphs, results, strict=True):
+        _check_placements("inputs", compiled.inputs, partition.inputs)
+        _check_placements("outputs", compiled.outputs, partition.outputs)
+        partition.sha256, partition.vela = _sha256(tosa), dict(compiled.scheduler)
+    program = wire(manifest, *map(blob.pack, results), cpu_parts=cpu_parts)
     data = pte.write(program)
     verify(data)
     (_, planned), runtime = plan_memory(program), runtime_bytes(program)
-    partition.vela = dict(compiled.scheduler)
-    manifest.sha256 = _sha256(data)
-    manifest.kernels = program.kernels
+    scratch = max([kernel_scratch(program), *(compiled.scratch for compiled in results)])
+    fast_scratch = max((compiled.fast_scratch for compiled in results), default=0)
+    manifest.sha256, manifest.kernels = _sha256(data), program.kernels
     manifest.estimate = Estimate(
-        cycles=compiled.cycles,
-        clock_hz=compiled.clock_hz,
-        macs=compiled.macs,
-        scratch=compiled.scratch,
-        fast_scratch=compiled.fast_scratch,
+        cycles=sum(compiled.cycles for compiled in results),
+        clock_hz=results[0].clock_hz if results else 0,
+        macs=sum(compiled.macs for compiled in results),
+        scratch=scratch,
+        fast_scratch=fast_scratch,
         planned=planned,
         runtime=runtime,
-        ram=align(compiled.scratch) + compiled.fast_scratch + planned + runtime,
+        ram=align(scratch) + fast_scratch + planned + runtime + len(data) * manifest.pte_in_sram,
         flash=len(data),
     )
-    return Build(manifest, data, [tosa])
-
-
-def verify(data: bytes) -> None:
-    """Runs ExecuTorch's verifier. Its logs go to the process's stderr or to Python's, depending on their origin."""
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    with (
-        tempfile.TemporaryFile("a+", errors="replace") as log,
-        redirect_stderr(log),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        os.dup2(log.fileno(), 2)
-        try:
-            from executorch.runtime import Runtime, Verification
-
-            Runtime.get().load_program(data, verification=Verification.InternalConsistency)
-        except RuntimeError as error:
-            log.seek(0)
-            raise ArmcError(f"ExecuTorch refuses the .pte: {error} {log.read()}") from None
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+    return Build(manifest, data, graphs)
 
 
 def _check_placements(role: str, placements: list[Placement], specs: list[TensorSpec]) -> None:

@@ -6,7 +6,7 @@ import struct
 from pydantic import BaseModel
 
 from armc.artifacts import pte as container
-from armc.artifacts.program import DelegateCall, KernelCall, Tensor, Value, align, runtime_bytes
+from armc.artifacts.program import DelegateCall, KernelCall, Tensor, Value, align, kernel_scratch, runtime_bytes
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.vela import Placement
 
@@ -46,7 +46,7 @@ class MethodInfo(BaseModel):
     kernel_calls: int
     planned: int
     scratch: int
-    ram: int  # without the fast scratch, which a .pte does not record
+    ram: int  # without what depends on the memory mode, which a .pte does not record
 
 
 class Description(BaseModel):
@@ -71,7 +71,7 @@ def describe(pte: bytes) -> Description:
 def _method(method: container.Method, named_data: dict[str, bytes]) -> MethodInfo:
     program = method.program
     delegates = [_delegate(call, named_data) for call in program.calls if isinstance(call, DelegateCall)]
-    scratch = max((delegate.scratch for delegate in delegates), default=0)
+    scratch = max([kernel_scratch(program), *(delegate.scratch for delegate in delegates)])
     return MethodInfo(
         name=method.name,
         inputs=[_tensor(value) for value in program.inputs],

@@ -24,7 +24,7 @@ class StateSpec(TensorSpec):
 
 
 class Partition(BaseModel):
-    """The graph takes the used inputs, then the state, and gives the outputs, then the new state."""
+    """One NPU program. Its tensors are named after the model's inputs, outputs and state, or lie between two parts."""
 
     tosa: str  # file name
     vela: dict[str, str | int]  # the [scheduler] options
@@ -50,7 +50,7 @@ class Estimate(BaseModel):
     fast_scratch: int
     planned: int = 0  # the .pte's input, output and state tensors
     runtime: int = 0  # an upper bound on the runtime's own structures for the method
-    ram: int = 0  # all that the runtime allocates for the model: the four sizes above
+    ram: int = 0  # the four sizes above, and the .pte if it lies in SRAM
     flash: int = 0  # the size of the .pte
 
 
@@ -93,6 +93,7 @@ class Manifest(BaseModel):
     board: str | None = None
     system_config: str | None = None
     memory_mode: str | None = None
+    pte_in_sram: bool = False  # the memory mode has the NPU read its weights from SRAM
     io: Literal["native", "float"] = "native"
     sha256: str | None = None  # of the .pte
     inputs: list[TensorSpec]

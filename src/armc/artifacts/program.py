@@ -1,6 +1,7 @@
 """An ExecuTorch method as a list of calls, and the memory that it needs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ SCALAR_TYPES = {
     "float16": ScalarType(5, 2),
     "float32": ScalarType(6, 4),
     "float64": ScalarType(7, 8),
+    "complex64": ScalarType(9, 8),
     "bool": ScalarType(11, 1),
     "bfloat16": ScalarType(15, 2),
 }
@@ -28,19 +30,31 @@ SCALAR_TYPES = {
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A place in the method's planned memory. Two tensors are the same only if they are one object."""
+    """A constant, or a place in the method's planned memory. Two tensors are the same only if they are one object."""
 
     dtype: str
     shape: tuple[int, ...]
     initial: bytes | None = field(default=None, repr=False)  # makes it state, which persists between calls
     dim_order: tuple[int, ...] | None = None  # None for contiguous
+    constant: bytes | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * SCALAR_TYPES[self.dtype].size
 
 
-Value = Tensor | bool | int | float | tuple[int, ...] | None
+@dataclass(frozen=True)
+class ValueList:
+    kind: str  # double, bool, tensor or optional_tensor
+    items: tuple["Value", ...]
+
+
+Value = Tensor | ValueList | bool | int | float | str | tuple[int, ...] | None
+
+
+def tensors_in(values: Iterable[Value]) -> list[Tensor]:
+    items = (item for value in values for item in (value.items if isinstance(value, ValueList) else [value]))
+    return list(dict.fromkeys(item for item in items if isinstance(item, Tensor)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +85,7 @@ class Program:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys(value for value in self.values if isinstance(value, Tensor)))
+        return tensors_in(self.values)
 
     @property
     def kernels(self) -> list[str]:
@@ -90,8 +104,8 @@ def plan_memory(program: Program) -> tuple[dict[Tensor, int], int]:
     steps = [program.inputs, *(call.arguments for call in program.calls), program.outputs]
     lives: dict[Tensor, range] = {}
     for step, values in enumerate(steps):
-        for value in values:
-            if isinstance(value, Tensor):
+        for value in tensors_in(values):
+            if value.constant is None:
                 start = lives[value].start if value in lives else step
                 lives[value] = range(start, step + 1) if value.initial is None else range(len(steps))
     boundary = {*program.inputs, *program.outputs}
@@ -109,6 +123,12 @@ def plan_memory(program: Program) -> tuple[dict[Tensor, int], int]:
     return offsets, max((align(offset + tensor.size) for tensor, offset in offsets.items()), default=0)
 
 
+def kernel_scratch(program: Program) -> int:
+    """What kernels take from the temp allocator: topk sorts a row of pairs of a value and an index."""
+    calls = (call for call in program.calls if isinstance(call, KernelCall) and call.operator == "aten::topk.values")
+    return max((16 * max(tensors_in(call.arguments)[0].shape, default=1) + 16 for call in calls), default=0)
+
+
 def runtime_bytes(program: Program) -> int:
     """What loading the method allocates besides tensor data.
 
@@ -119,8 +139,8 @@ def runtime_bytes(program: Program) -> int:
     kernel_lookup = 32  # per argument, while the kernel is being resolved
     total = method + sum(evalue + tensor_impl + align(4 * len(tensor.shape)) for tensor in program.tensors)
     for value in program.values:
-        if isinstance(value, tuple):
-            total += evalue + boxed_list + len(value) * (evalue + pointer + 8)
+        if isinstance(value, tuple | ValueList):
+            total += evalue + boxed_list + len(getattr(value, "items", value)) * (evalue + pointer + 8)
         elif not isinstance(value, Tensor):
             total += evalue
     for call in program.calls:

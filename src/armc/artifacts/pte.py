@@ -4,8 +4,10 @@ Field numbers and union tags are those of ExecuTorch's `schema/program.fbs`.
 """
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 from armc.artifacts import flatbuffer
 from armc.artifacts.flatbuffer import Fields, Scalar, Table, Vector
@@ -18,6 +20,7 @@ from armc.artifacts.program import (
     Program,
     Tensor,
     Value,
+    ValueList,
     align,
     plan_memory,
 )
@@ -27,12 +30,15 @@ ROOT = IntEnum("ROOT", "version plans constants blobs segments constant_segment 
 PLAN = IntEnum("PLAN", "name container values inputs outputs chains operators delegates buffer_sizes", start=0)
 TENSOR = IntEnum("TENSOR", "scalar_type storage_offset sizes dim_order requires_grad data_index allocation", start=0)
 CHAIN = IntEnum("CHAIN", "inputs outputs instructions", start=0)
-VALUE_TAG = IntEnum("VALUE_TAG", "null int bool double tensor string int_list")
+VALUE_TAG = IntEnum(
+    "VALUE_TAG", "null int bool double tensor string int_list double_list bool_list tensor_list optional_tensor_list"
+)
 CALL_TAG = IntEnum("CALL_TAG", "kernel delegate")
 
 IDENTIFIER = b"ET12"
 _PREFIX = struct.Struct("<I4s")  # root offset, identifier
 _EXTENDED_HEADER = struct.Struct("<4sIQQQ")  # magic, its own size, program size, start and size of the segments
+_LIST_FORMATS = {"double": "d", "bool": "B", "tensor": "i", "optional_tensor": "i"}  # tensors by index, None as -1
 _PLANNED_MEMORY = 1  # memory 0 is reserved
 
 
@@ -67,13 +73,15 @@ def write(program: Program) -> bytes:
         ROOT.plans: [plan],
         ROOT.constants: [],  # ExecuTorch's Python tools need the empty lists
         ROOT.segments: [],
-        ROOT.constant_segment: {1: Vector("Q", [0])},
+        ROOT.constant_segment: {1: Vector("Q", values.constant_offsets)},
     }
-    if values.state:
-        root[ROOT.segments] = [{1: Scalar("Q", len(values.state))}]
+    # Constants and the state's initial contents share the one segment.
+    if values.segment:
+        root[ROOT.segments] = [{1: Scalar("Q", len(values.segment))}]
+    if len(values.state_offsets) > 1:
         root[ROOT.mutable_segments] = [{1: Vector("Q", values.state_offsets)}]
     data = flatbuffer.build(root, IDENTIFIER, sum(len(call.blob) for call in delegates) + 4096)
-    return _append_segment(data, bytes(values.state)) if values.state else data
+    return _append_segment(data, bytes(values.segment)) if values.segment else data
 
 
 def _union(tag: int, member: Fields) -> Fields:
@@ -81,20 +89,20 @@ def _union(tag: int, member: Fields) -> Fields:
 
 
 class _ValueTable:
-    """A method's values, which calls refer to by index, and the initial contents of its state."""
+    """A method's values, which calls refer to by index, and the contents of its constants and state."""
 
     def __init__(self, offsets: dict[Tensor, int]) -> None:
         self.entries: list[Fields] = []
-        self.state = bytearray()
-        self.state_offsets = [0]  # index 0 means that a tensor has no initial contents
+        self.segment = bytearray()
+        self.constant_offsets, self.state_offsets = [0], [0]  # index 0 means that a tensor has no contents
         self._offsets = offsets
         self._indices: dict[object, int] = {}
 
-    def add_all(self, values: list[Value] | tuple[int, ...]) -> list[int]:
+    def add_all(self, values: Sequence[Value]) -> list[int]:
         return [self._add(value) for value in values]
 
     def _add(self, value: Value) -> int:
-        key = type(value), value  # 1, 1.0 and True are equal, but not as arguments
+        key = value, repr(value)  # 1, 1.0 and True are equal, but not as arguments
         if key not in self._indices:
             self.entries.append(self._entry(value))
             self._indices[key] = len(self.entries) - 1
@@ -110,6 +118,11 @@ class _ValueTable:
                 return _union(VALUE_TAG.int, {0: Scalar("q", value)})
             case float():
                 return _union(VALUE_TAG.double, {0: Scalar("d", value)})
+            case str():
+                return _union(VALUE_TAG.string, {0: value})
+            case ValueList(kind, items):
+                stored = [-1 if x is None else self._add(x) if isinstance(x, Tensor) else x for x in items]
+                return _union(VALUE_TAG[f"{kind}_list"], {0: Vector(_LIST_FORMATS[kind], stored)})
             case Tensor():
                 return _union(VALUE_TAG.tensor, self._tensor(value))
         return _union(VALUE_TAG.int_list, {0: Vector("q", self.add_all(value))})
@@ -119,13 +132,15 @@ class _ValueTable:
             TENSOR.scalar_type: Scalar("B", SCALAR_TYPES[tensor.dtype].code),
             TENSOR.sizes: Vector("i", tensor.shape),
             TENSOR.dim_order: Vector("B", tensor.dim_order or range(len(tensor.shape))),
-            TENSOR.allocation: {0: Scalar("I", _PLANNED_MEMORY), 1: Scalar("I", self._offsets[tensor])},
         }
-        if tensor.initial is not None:
-            # Planned memory is not cleared, so even zeros are stored. The runtime copies them when the method loads.
-            fields[TENSOR.data_index] = Scalar("I", len(self.state_offsets))
-            self.state_offsets.append(len(self.state))
-            self.state += tensor.initial
+        if tensor.constant is None:
+            fields[TENSOR.allocation] = {0: Scalar("I", _PLANNED_MEMORY), 1: Scalar("I", self._offsets[tensor])}
+        # Planned memory is not cleared, so even a state of zeros is stored. The runtime copies it on loading.
+        for contents, offsets in ((tensor.constant, self.constant_offsets), (tensor.initial, self.state_offsets)):
+            if contents is not None:
+                fields[TENSOR.data_index] = Scalar("I", len(offsets))
+                offsets.append(len(self.segment))
+                self.segment += contents.ljust(align(len(contents) or 1), b"\0")
         return fields
 
 
@@ -141,7 +156,7 @@ def _append_segment(data: bytes, segment: bytes) -> bytes:
 @dataclass(frozen=True)
 class Method:
     name: str
-    program: Program  # values of kinds that `write` does not have, such as strings, read as None
+    program: Program  # tensors of types that `write` does not have read as None
     planned: int
 
 
@@ -176,7 +191,11 @@ def _read_segments(pte: bytes, root: Table) -> list[bytes]:
 
 def _read_method(plan: Table, root: Table, segments: list[bytes]) -> Method:
     entries = plan.tables(PLAN.values)
-    values = [_read_value(entry, entries, root, segments) for entry in entries]
+    singles = [_read_value(entry, root, segments) for entry in entries]
+    values = [
+        _read_list(entry, singles) if entry.scalar(0, "B") >= VALUE_TAG.int_list else single
+        for entry, single in zip(entries, singles, strict=True)
+    ]
     operators = [".".join(filter(None, (op.string(0), op.string(1)))) for op in plan.tables(PLAN.operators)]
     stores = [blob.data(0) for blob in root.tables(ROOT.blobs)], segments
     delegates = [
@@ -200,7 +219,17 @@ def _read_method(plan: Table, root: Table, segments: list[bytes]) -> Method:
     return Method(plan.string(PLAN.name), program, sum(plan.vector(PLAN.buffer_sizes, "q")[_PLANNED_MEMORY:]))
 
 
-def _read_value(entry: Table, entries: list[Table], root: Table, segments: list[bytes]) -> Value:
+def _read_list(entry: Table, singles: list[Any]) -> Value:
+    kind = VALUE_TAG(entry.scalar(0, "B")).name.removesuffix("_list")
+    if kind == "int":
+        return tuple(singles[index] for index in entry.table(1).vector(0, "Q"))
+    items = entry.table(1).vector(0, _LIST_FORMATS[kind])
+    return ValueList(
+        kind, tuple(None if index < 0 else singles[index] for index in items) if "tensor" in kind else items
+    )
+
+
+def _read_value(entry: Table, root: Table, segments: list[bytes]) -> Value:
     value = entry.table(1)
     match entry.scalar(0, "B"):
         case VALUE_TAG.int:
@@ -209,8 +238,8 @@ def _read_value(entry: Table, entries: list[Table], root: Table, segments: list[
             return bool(value.scalar(0, "B"))
         case VALUE_TAG.double:
             return float(value.scalar(0, "d"))
-        case VALUE_TAG.int_list:
-            return tuple(entries[index].table(1).scalar(0, "q") for index in value.vector(0, "Q"))
+        case VALUE_TAG.string:
+            return value.string(0)
         case VALUE_TAG.tensor:
             return _read_tensor(value, root, segments)
     return None
@@ -223,9 +252,13 @@ def _read_tensor(table: Table, root: Table, segments: list[bytes]) -> Tensor | N
         raise ValueError("the dim order does not fit the shape")
     if dtype is None:
         return None
-    initial = None
-    if (index := table.scalar(TENSOR.data_index, "I")) and table.table(TENSOR.allocation).scalar(0, "I"):
-        store = root.tables(ROOT.mutable_segments)[0]
-        start = store.vector(1, "Q")[index]
-        initial = segments[store.scalar(0, "I")][start : start + Tensor(dtype, shape).size]
-    return Tensor(dtype, shape, initial, None if list(dim_order) == sorted(dim_order) else dim_order)
+    tensor = Tensor(dtype, shape, dim_order=None if list(dim_order) == sorted(dim_order) else dim_order)
+    if not (index := table.scalar(TENSOR.data_index, "I")):
+        return tensor
+    is_state = table.table(TENSOR.allocation).scalar(0, "I")
+    if not is_state and (inline := root.tables(ROOT.constants)):
+        return replace(tensor, constant=inline[index].data(0))
+    store = root.tables(ROOT.mutable_segments)[0] if is_state else root.table(ROOT.constant_segment)
+    start = store.vector(1, "Q")[index]
+    contents = segments[store.scalar(0, "I")][start : start + tensor.size]
+    return replace(tensor, initial=contents) if is_state else replace(tensor, constant=contents)

@@ -1,41 +1,128 @@
-"""Connects a model's inputs, outputs and state to the delegate, through conversion kernels for `--io float`."""
+"""Connects a model's inputs, outputs and state to its NPU and CPU parts, through conversion kernels where needed."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from armc.artifacts.manifest import Manifest, StateSpec, TensorSpec
-from armc.artifacts.program import SCALAR_TYPES, Call, DelegateCall, KernelCall, Program, Tensor, Value
+from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec
+from armc.artifacts.program import (
+    SCALAR_TYPES,
+    Call,
+    DelegateCall,
+    KernelCall,
+    Program,
+    Tensor,
+    Value,
+    ValueList,
+    tensors_in,
+)
+from armc.artifacts.tensors import model_shape
 from armc.backends.ethos_u.blob import BACKEND_ID
 from armc.errors import ArmcError
 
 
-def wire(manifest: Manifest, blob: bytes) -> Program:
-    (partition,) = manifest.partitions
-    sources = {spec.name: spec for spec in (*manifest.inputs, *manifest.state)}
-    wanted = [spec.name for spec in partition.inputs]
-    if len(sources) != len(manifest.inputs) + len(manifest.state) or not set(wanted) <= set(sources):
-        raise ArmcError(f"the graph's inputs {wanted} do not match the model's inputs and state {list(sources)}")
-    sinks = [*manifest.outputs, *manifest.state]
-    if (given := [spec.name for spec in partition.outputs]) != [spec.name for spec in sinks]:
-        raise ArmcError(f"the graph's outputs {given} are not the model's outputs followed by its state")
+class CpuPart(NamedTuple):
+    """Kernel calls on the model's own tensors."""
 
-    tensors = {name: _tensor(spec) for name, spec in sources.items()}
-    outputs = [_tensor(spec) for spec in manifest.outputs]
-    # The delegate copies its inputs in before it copies its outputs back, so state can be both.
-    targets = [*outputs, *(tensors[spec.name] for spec in manifest.state)]
-    before: list[Call] = []
-    after: list[Call] = []
-    arguments: list[Value] = []
-    for stored in partition.inputs:
-        tensor = tensors[stored.name]
-        converts = _needs_conversion(manifest, sources[stored.name], stored)
-        arguments.append(encode_tensor(tensor, stored, before) if converts else tensor)
-    for stored, spec, tensor in zip(partition.outputs, sinks, targets, strict=True):
-        converts = _needs_conversion(manifest, spec, stored)
-        arguments.append(decode_tensor(tensor, stored, after) if converts else tensor)
-    inputs: list[Value] = [tensors[spec.name] for spec in manifest.inputs]
-    return Program(inputs, [*outputs], [*before, DelegateCall(BACKEND_ID, blob, arguments), *after])
+    program: Program
+    inputs: list[str]
+    outputs: list[str]
+    position: int  # the number of partitions that run before it
+
+
+def next_state(name: str) -> str:
+    """A part's name for the new value of a state that other parts read too."""
+    return f"{name}:next"
+
+
+def wire(manifest: Manifest, *blobs: bytes, cpu_parts: Sequence[CpuPart] = ()) -> Program:
+    """There is one blob for each of the manifest's partitions."""
+    wiring = _Wiring(manifest)
+    for position in range(len(blobs) + 1):
+        for part in cpu_parts:
+            if part.position == position:
+                wiring.add_kernels(part)
+        if position < len(blobs):
+            wiring.add_delegate(manifest.partitions[position], blobs[position])
+    outputs: list[Value] = [wiring.ready(wiring.sinks[spec.name], spec.name) for spec in manifest.outputs]
+    for spec in manifest.state:
+        if next_state(spec.name) in wiring.sources:
+            wiring.calls.append(_cast(wiring.read(next_state(spec.name)), wiring.sources[spec.name]))
+        elif wiring.sources[spec.name] not in wiring.written:
+            raise ArmcError(f"nothing updates the state {spec.name}")
+    return Program([wiring.sources[spec.name] for spec in manifest.inputs], outputs, wiring.calls)
+
+
+class _Wiring:
+    def __init__(self, manifest: Manifest) -> None:
+        self.specs = {_tensor(spec): spec for spec in (*manifest.inputs, *manifest.state, *manifest.outputs)}
+        named, count = [(spec.name, x) for x, spec in self.specs.items()], len(manifest.inputs)
+        self.sources, self.sinks = dict(named[: count + len(manifest.state)]), dict(named[count:])
+        if len(self.sources) + len(self.sinks) != len(named) + len(manifest.state):
+            raise ArmcError(f"the names {[name for name, _ in named]} do not tell the model's tensors apart")
+        self.calls: list[Call] = []
+        # Each result with the calls that still have to convert it. They wait, because the stored form is smaller.
+        self.written: dict[Tensor, list[Call]] = {}
+
+    def ready(self, tensor: Tensor | None, name: str) -> Tensor:
+        if tensor is None or (tensor not in self.written and tensor not in self.sources.values()):
+            raise ArmcError(f"{name} is needed before anything gives it")
+        if pending := self.written.get(tensor):
+            self.calls += pending
+            pending.clear()
+        return tensor
+
+    def read(self, name: str) -> Tensor:
+        return self.ready(self.sources.get(name), name)
+
+    def write(self, name: str, like: Tensor) -> Tensor:
+        tensor = self.sinks.get(name) or self.sources.setdefault(name, like)
+        self.written[tensor] = []
+        return tensor
+
+    def add_delegate(self, partition: Partition, blob: bytes) -> None:
+        """The delegate copies its inputs in before it copies its outputs back, so state can be both."""
+        arguments: list[Value] = []
+        for stored in partition.inputs:
+            x = self.read(stored.name)
+            arguments.append(encode_tensor(x, stored, self.calls) if self.converts(x, stored) else x)
+        for stored in partition.outputs:
+            y = self.write(stored.name, Tensor(stored.model_dtype, model_shape(stored)))
+            arguments.append(decode_tensor(y, stored, self.written[y]) if self.converts(y, stored) else y)
+        self.calls.append(DelegateCall(BACKEND_ID, blob, arguments))
+
+    def add_kernels(self, part: CpuPart) -> None:
+        twins = dict(zip(tensors_in(part.program.inputs), map(self.read, part.inputs), strict=True))
+        copies = []
+        for name, result in zip(part.outputs, part.program.outputs, strict=True):
+            assert isinstance(result, Tensor)
+            tensor = self.write(name, Tensor(result.dtype, result.shape))
+            if result in twins or result.constant is not None:
+                copies.append(_cast(twins.get(result, result), tensor))
+            else:
+                twins[result] = tensor
+
+        def twin(value: Value) -> Value:
+            if isinstance(value, ValueList):
+                return replace(value, items=tuple(map(twin, value.items)))
+            return twins.get(value, value) if isinstance(value, Tensor) else value
+
+        self.calls += [replace(call, arguments=list(map(twin, call.arguments))) for call in part.program.calls]
+        self.calls += copies
+
+    def converts(self, tensor: Tensor, stored: TensorSpec) -> bool:
+        """Raises if the manifest's description of a tensor and the graph's cannot both be true."""
+        facts = {"shape", "dtype", "scale", "zero_point", "permutation"}
+        if (spec := self.specs.get(tensor)) is None:
+            return True
+        if spec.model_dump(include=facts) == stored.model_dump(include=facts):
+            return False
+        if spec.scale is not None or _moves_data(spec) or tuple(spec.shape) != model_shape(stored):
+            raise ArmcError(f"the manifest and the graph disagree about {spec.name}")
+        return True
 
 
 def encode_tensor(tensor: Tensor, stored: TensorSpec, calls: list[Call]) -> Tensor:
@@ -79,24 +166,6 @@ def _tensor(spec: TensorSpec) -> Tensor:
     if len(spec.initial) != math.prod(spec.shape):
         raise ArmcError(f"the state {spec.name} has {len(spec.initial)} initial values for the shape {spec.shape}")
     return Tensor(spec.dtype, tuple(spec.shape), np.array(spec.initial, spec.dtype).tobytes())
-
-
-def _needs_conversion(manifest: Manifest, spec: TensorSpec, stored: TensorSpec) -> bool:
-    """Raises if the manifest's description of a tensor and the graph's cannot both be true."""
-    converts = manifest.io == "float" and not isinstance(spec, StateSpec)
-    if converts:
-        model_shape = [stored.shape[axis] for axis in np.argsort(stored.permutation)]
-        agree = spec.scale is None and not _moves_data(spec) and _squeeze(model_shape) == _squeeze(spec.shape)
-    else:
-        facts = {"shape", "dtype", "scale", "zero_point", "permutation"}
-        agree = spec.model_dump(include=facts) == stored.model_dump(include=facts)
-    if not agree:
-        raise ArmcError(f"the manifest and the graph disagree about {spec.name}")
-    return converts
-
-
-def _squeeze(shape: list[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _moves_data(stored: TensorSpec) -> bool:

@@ -26,6 +26,7 @@ app = typer.Typer(
 app.command()(compiling.compile)
 app.command()(compiling.check)
 app.command()(builds.run)
+app.command()(builds.verify)
 app.command()(builds.inspect)
 app.command()(builds.diff)
 app.command()(listings.targets)

@@ -13,11 +13,14 @@ from armc.cli import options
 from armc.cli.options import argument, flag, text
 from armc.cli.streams import is_stdout, show, show_json, show_line, working
 
+Build = Annotated[Path, argument("BUILD", "The .pte or .tosa, with the build's other files beside it.")]
+Inputs = Annotated[Path | None, text("--inputs", "DATA", "Samples in any form that --calib takes.")]
+
 
 def run(
-    pte: Annotated[Path, argument("BUILD", "The .pte or .tosa, with the build's other files beside it.")],
+    pte: Build,
     output: Annotated[str, text("--output -o", "OUT.npz", "One array per output, in order; - for stdout.")],
-    inputs: Annotated[Path | None, text("--inputs", "DATA", "Samples in any form that --calib takes.")] = None,
+    inputs: Inputs = None,
     mean: options.Mean = None,
     std: options.Std = None,
     resize: options.Resize = None,
@@ -49,6 +52,44 @@ def run(
         show_json({"file": output, "outputs": arrays})
     elif not quiet:
         show_line(f"Wrote {output}: {', '.join(f'{name} {list(array.shape)}' for name, array in results.items())}")
+
+
+def verify(
+    context: typer.Context,
+    pte: Build,
+    model: options.Model,
+    inputs: Inputs = None,
+    labels: Annotated[
+        str | None, text("--labels", "FILE", "A class index for each sample: .txt, .npy or .npz.")
+    ] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.Resize = None,
+    weights: options.Weights = None,
+    code: options.Code = None,
+    trust: options.Trust = False,
+    reference: Annotated[bool, flag("--reference", "Also demand the TOSA reference model's exact answers.")] = False,
+    min_sqnr: Annotated[
+        float | None, text("--min-sqnr", "DB", "Exit with 4 if an output or group is below it.")
+    ] = None,
+    max_top1_drop: Annotated[
+        float | None, text("--max-top1-drop", "POINTS", "Exit with 4 if top-1 falls by more.")
+    ] = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure a build against the float model."""
+    from armc import api
+    from armc.report.verification import verification_report
+
+    with working(quiet) as progress:
+        found = api.verify(pte, **options.api_keywords(context), progress=progress)
+    if as_json:
+        show_json(found.model_dump(mode="json"))
+    elif not quiet:
+        show(verification_report(found))
+    if found.missed:
+        raise armc.BudgetError("\n".join(found.missed))
 
 
 def inspect(

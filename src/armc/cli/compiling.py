@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -65,7 +65,7 @@ def compile(
 
     path = None if is_stdout(output, as_json) else _output_path(output, model)
     with working(quiet) as progress:
-        build = armc.compile(**_api_keywords(context), output=path, progress=progress)
+        build = armc.compile(**options.api_keywords(context), output=path, progress=progress)
     if path is None:
         sys.stdout.buffer.write(build.pte or build.tosa[0])
     elif as_json:
@@ -92,7 +92,7 @@ def check(
     """Say whether a target can run every operator of a model."""
     try:
         with working(quiet) as progress:
-            armc.check(**_api_keywords(context), progress=progress)
+            armc.check(**options.api_keywords(context), progress=progress)
     except armc.UnsupportedError as error:
         if as_json:
             refusals = [asdict(refusal.origin) | {"reason": refusal.reason} for refusal in error.refusals]
@@ -102,12 +102,6 @@ def check(
         show_json({"supported": True, "refusals": []})
     elif not quiet:
         show_line(f"{target or board} can run every operator of {model}")
-
-
-def _api_keywords(context: typer.Context) -> dict[str, Any]:
-    """A command's parameters are named after the API's, apart from those that it handles itself."""
-    own = ("output", "layers", "as_json", "quiet")
-    return {name: value for name, value in context.params.items() if name not in own and value is not None}
 
 
 def _output_path(output: str | None, model: str) -> Path:

@@ -17,6 +17,12 @@ def argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
+def api_keywords(context: typer.Context) -> dict[str, Any]:
+    """A command's parameters are named after the API's, apart from those that it handles itself."""
+    own = ("pte", "output", "layers", "as_json", "quiet")
+    return {name: value for name, value in context.params.items() if name not in own and value is not None}
+
+
 Model = Annotated[
     str, argument("MODEL", "A .pt2 or .pt file, FILE.py[:NAME], timm:NAME, torchvision:NAME, or - for stdin.")
 ]

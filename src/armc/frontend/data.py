@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from armc.config_files import read_text
 from armc.errors import InputError
 from armc.frontend.arrays import ARRAY_SUFFIXES, read_arrays
 from armc.frontend.files import blame_input, require_file
 from armc.frontend.images import IMAGE_SUFFIXES, ImageOptions, channel_axis, normalize, read_image
-
-__all__ = ["ImageOptions", "load_labels", "load_samples", "samples_from"]
 
 Sample = tuple[torch.Tensor, ...]
 Like = Sequence[tuple[tuple[int, ...], torch.dtype]]
@@ -29,13 +28,8 @@ _NO_OPTIONS = ImageOptions()
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def load_samples(path: Path, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
-    """The samples in a file or folder, each with exactly the shapes and dtypes of `like`."""
-    return samples_from(Path(path), like, names, image)
-
-
 def samples_from(data: Any, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
-    """The same from a path, stacked arrays, a list of samples, a DataLoader or a generator."""
+    """From a file, a folder, stacked arrays, a list, a DataLoader or a generator; each exactly as `like` says."""
     inputs = [_Input(name, tuple(shape), dtype, image) for name, (shape, dtype) in zip(names, like, strict=True)]
     if not inputs:
         return [()]
@@ -49,25 +43,28 @@ def samples_from(data: Any, like: Like, names: Sequence[str], image: ImageOption
     return samples
 
 
-def load_labels(path: Path, count: int) -> np.ndarray:
-    """One class index for each of `count` samples."""
-    require_file(path)
-    with blame_input(f"Cannot read labels from {path}", "Give one class index per sample."):
-        if path.suffix.lower() in (".txt", ".csv"):
-            labels = np.array(path.read_text("utf-8-sig").split(), float)
-        else:
+def load_labels(data: Any, count: int) -> np.ndarray:
+    """`count` class indices, from a file or a sequence."""
+    path = Path(data) if isinstance(data, str | os.PathLike) else None
+    source = path or "The argument labels"
+    with blame_input(f"Cannot read labels from {path or 'the argument'}", "Give one class index per sample."):
+        if path:
+            require_file(path)
+        if path and path.suffix.lower() in (".txt", ".csv"):
+            data = read_text(path).replace(",", " ").split()
+        elif path:
             found = _named_arrays(read_arrays(path))
-            chosen = [array for name, array in found if name.lower() in _LABEL_NAMES] or [a for _, a in found]
-            labels = np.array(chosen, float).squeeze()
+            data = [array for name, array in found if name.lower() in _LABEL_NAMES] or [a for _, a in found]
+        labels = np.array(data, float).squeeze()
     labels = np.atleast_1d(labels)
     if labels.shape != (count,):
-        raise InputError(f"{path} holds labels of shape {list(labels.shape)}. Give {count}, one index per sample.")
+        raise InputError(f"{source} holds labels of shape {list(labels.shape)}. Give {count}, one index per sample.")
     if not (np.isfinite(labels) & (labels >= 0) & (labels == labels.round())).all():
-        raise InputError(f"{path} holds labels that are not class indices. Give whole numbers from 0 up.")
+        raise InputError(f"{source} holds labels that are not class indices. Give whole numbers from 0 up.")
     return labels.astype(np.int64)
 
 
-class _Lazy(Sequence[Sample]):
+class LazySamples(Sequence[Sample]):
     def __init__(self, count: int, read: Callable[[int], Sample]) -> None:
         self._indices, self._read = range(count), read
 
@@ -79,7 +76,11 @@ class _Lazy(Sequence[Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         chosen = self._indices[index]
-        return _Lazy(len(chosen), lambda i: self._read(chosen[i])) if isinstance(chosen, range) else self._read(chosen)
+        return (
+            LazySamples(len(chosen), lambda i: self._read(chosen[i]))
+            if isinstance(chosen, range)
+            else self._read(chosen)
+        )
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ def _from_pictures(files: list[Path], inputs: list[_Input]) -> Sequence[Sample]:
         pixels = np.stack([read_image(file, only.shape, only.image) for file in group])
         return (only.tensor(pixels.reshape(only.shape), str(group[0])),)
 
-    return _Lazy(len(files) // batch, read)
+    return LazySamples(len(files) // batch, read)
 
 
 def _from_object(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
@@ -175,7 +176,8 @@ def _from_object(data: Any, inputs: list[_Input], source: str) -> Sequence[Sampl
         return _from_stacks(data, inputs, source)
     if is_list:
         return _chain(len(data), lambda index: _from_stacks(data[index], inputs, f"{source}[{index}]"))
-    return _spool((_from_stacks(item, inputs, f"{source}[{index}]") for index, item in enumerate(data)), inputs)
+    parts = (_from_stacks(item, inputs, f"{source}[{index}]") for index, item in enumerate(data))
+    return spool(itertools.chain.from_iterable(parts), [(each.shape, each.dtype) for each in inputs])
 
 
 def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
@@ -185,7 +187,9 @@ def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sampl
     counts = [len(stack) for _, stack in stacks]
     if len(set(counts)) > 1:
         raise InputError(f"{source} holds {counts} samples for the inputs. Give each input the same number.")
-    return _Lazy(counts[0], lambda i: tuple(each.tensor(stack[i], f"{source} (sample {i})") for each, stack in stacks))
+    return LazySamples(
+        counts[0], lambda i: tuple(each.tensor(stack[i], f"{source} (sample {i})") for each, stack in stacks)
+    )
 
 
 def _named_arrays(data: Any, name: str = "") -> list[tuple[str, np.ndarray]]:
@@ -229,17 +233,17 @@ def _chain(count: int, open_part: Callable[[int], Sequence[Sample]]) -> Sequence
         number = bisect.bisect_right(starts, index) - 1
         return part(number)[index - starts[number]]
 
-    return _Lazy(starts[-1], read)
+    return LazySamples(starts[-1], read)
 
 
-def _spool(parts: Iterable[Sequence[Sample]], inputs: list[_Input]) -> Sequence[Sample]:
+def spool(samples: Iterable[Sequence[torch.Tensor]], like: Like) -> Sequence[Sample]:
     """Keep a stream on disk: it may run only once or shuffle, and the compiler reads it several times."""
     with tempfile.TemporaryFile() as file:
-        for sample in itertools.chain.from_iterable(parts):
+        for sample in samples:
             file.writelines(tensor.numpy().tobytes() for tensor in sample)
         if not file.tell():
             return []
         file.flush()
-        fields = [("", torch.empty(0, dtype=each.dtype).numpy().dtype, each.shape) for each in inputs]
+        fields = [("", torch.empty(0, dtype=dtype).numpy().dtype, shape) for shape, dtype in like]
         rows = np.memmap(file, np.dtype(fields), "r")
-    return _Lazy(len(rows), lambda index: tuple(torch.from_numpy(np.array(field)) for field in rows[index]))
+    return LazySamples(len(rows), lambda index: tuple(torch.from_numpy(np.array(field)) for field in rows[index]))

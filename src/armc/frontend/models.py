@@ -76,6 +76,8 @@ def from_module(
     model: nn.Module | ExportedProgram, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None
 ) -> Model:
     """The same for a model in memory, which is left as it is."""
+    if hasattr(model, "armc_qat_format") and example_inputs is None and not example_kwargs:  # from prepare_qat
+        model = model.export()  # type: ignore[union-attr, operator]
     if not isinstance(model, nn.Module | ExportedProgram):
         raise InputError(f"The model is a {type(model).__name__}. Give an nn.Module or an ExportedProgram.")
     if isinstance(model, nn.Module) and example_inputs is None and not example_kwargs:

@@ -1,11 +1,12 @@
 """Limits on memory, cycles and error: how they steer the search, and what is said when one is missed."""
 
 import math
+from collections.abc import Sequence
 
 from armc.artifacts.manifest import Manifest
 from armc.artifacts.program import plan_memory, runtime_bytes
 from armc.artifacts.pte import write
-from armc.artifacts.wiring import wire
+from armc.artifacts.wiring import CpuPart, wire
 from armc.backends.ethos_u.search import Goal
 from armc.errors import BudgetError
 from armc.pipeline.settings import Settings
@@ -21,24 +22,24 @@ def _limits(settings: Settings) -> tuple[float, float, float]:
     return sram, flash, cycles
 
 
-def goal(settings: Settings, manifest: Manifest) -> Goal:
+def goal(settings: Settings, manifest: Manifest, cpu_parts: Sequence[CpuPart] = ()) -> Goal:
     """The limits, less what the .pte and the runtime take whatever the schedule."""
-    (sram, flash, cycles), empty = _limits(settings), wire(manifest, b"")
+    (sram, flash, cycles), count = _limits(settings), len(manifest.partitions)
+    empty = wire(manifest, *[b""] * count, cpu_parts=cpu_parts)
+    fixed_flash = len(write(empty)) + count * _BLOB_OVERHEAD
     fixed_sram = 0 if settings.target.dedicated_sram else plan_memory(empty)[1] + runtime_bytes(empty) + 16
-    return Goal(settings.optimize, sram - fixed_sram, flash - len(write(empty)) - _BLOB_OVERHEAD, cycles)
+    return Goal(settings.optimize, sram - fixed_sram - fixed_flash * manifest.pte_in_sram, flash - fixed_flash, cycles)
 
 
 def check(settings: Settings, manifest: Manifest) -> None:
     estimate, missed = manifest.estimate, []
     assert estimate is not None
     coarser = "a lower --min-sqnr allows coarser weights"
+    smaller = "a smaller input shrinks it"
+    if manifest.pte_in_sram:
+        smaller += f". The .pte takes {estimate.flash:,}, which --memory-mode Shared_Sram keeps out of SRAM"
     figures = (
-        (
-            "bytes of SRAM",
-            estimate.fast_scratch if settings.target.dedicated_sram else estimate.ram,
-            "sram",
-            "a smaller input shrinks it",
-        ),
+        ("bytes of SRAM", estimate.fast_scratch if settings.target.dedicated_sram else estimate.ram, "sram", smaller),
         ("bytes of flash", estimate.flash, "weight_bytes", coarser),
         ("cycles", estimate.cycles, "cycles", coarser),
     )

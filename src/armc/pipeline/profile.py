@@ -99,7 +99,7 @@ def load_profile(name_or_path: str | Path, default: str = "tosa-int") -> Profile
 def saved_profile(profile: Profile, manifest: "Manifest", folder: Path = Path()) -> str:
     """The YAML, for a file in `folder`, that extends nothing and repeats the precision choices of a build."""
     quantization = profile.quantization.model_dump(exclude_defaults=True)
-    if manifest.quantization:
+    if manifest.quantization and not manifest.cpu_ops:  # each partition has its own, which a profile cannot hold
         quantization |= manifest.quantization.model_dump(include={"wide_tensors", "coarseness"}, exclude_none=True)
     stages = {stage: [entry.spelling(folder) for entry in entries] for stage, entries in profile.stages.items()}
     options = {name: values for name, values in profile.options.items() if name in profile.entries()}

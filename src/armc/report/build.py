@@ -37,15 +37,15 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
 def _cost_rows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
     if (estimate := manifest.estimate) is None:
         return
-    yield "Cycles", f"{estimate.cycles:,}", f"Vela's estimate, for {estimate.macs:,} MACs"
+    without = ", without the CPU's work" if manifest.kernels else ""
+    yield "Cycles", f"{estimate.cycles:,}", f"Vela's estimate, for {estimate.macs:,} MACs{without}"
     if estimate.clock_hz:
         yield "Time", f"{1e3 * estimate.cycles / estimate.clock_hz:.3f} ms", f"at {estimate.clock_hz / 1e6:g} MHz"
     parts = {"scratch": estimate.scratch, "fast scratch in SRAM": estimate.fast_scratch, "tensors": estimate.planned}
-    parts["runtime"] = estimate.runtime
+    parts |= {"runtime": estimate.runtime, ".pte": estimate.flash * manifest.pte_in_sram}
     label = "RAM" if estimate.fast_scratch else "SRAM"
     yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
-    placement = ", which Sram_Only expects in SRAM too" if manifest.memory_mode == "Sram_Only" else ""
-    yield "Flash", size(estimate.flash), f"the whole .pte{placement}"
+    yield "Flash", size(estimate.flash), "the whole .pte"
 
 
 def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:

@@ -1,6 +1,5 @@
 """Boards: YAML files that name an NPU, its memory timings and the room for a model."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +7,14 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from armc.config_files import CONFIGS, Document, nearest, read_yaml
 from armc.errors import InputError
+from armc.frontend.units import parse_size
 
 
 def _bytes(size: object) -> object:
-    """Memories come in powers of two, so K, KB and KiB all mean 1024."""
-    if not isinstance(size, str):
-        return size
-    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", size.strip().lower())
-    if not match:
-        raise ValueError(f"'{size}' is not a size such as 512K or 1.5MiB")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+    try:
+        return parse_size(size) if isinstance(size, str) else size
+    except InputError:
+        raise ValueError(f"'{size}' is not a size such as 512K or 1.5MiB") from None
 
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, strict=True)]

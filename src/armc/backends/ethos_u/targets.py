@@ -43,6 +43,7 @@ class Target:
     weight_bytes_per_cycle: float = 0.0  # the bandwidth of the memory that holds the weights
     arena_cache_size: int | None = None  # the memory mode's bound on the SRAM that Vela may use
     dedicated_sram: bool = False  # scratch is in external memory, and SRAM holds the fast scratch
+    weights_in_sram: bool = False  # as in Sram_Only, where the whole .pte must lie there
     vela_ini: str = field(default="", repr=False)
     board: str | None = None
     sram_budget: int | None = None
@@ -171,6 +172,7 @@ def _npu_target(name: str, system_name: str, system: Section, mode_name: str, mo
         weight_bytes_per_cycle=scales[weights] * ports * FAMILIES[family].bus_bytes,
         arena_cache_size=int(mode["arena_cache_size"]) if "arena_cache_size" in mode else None,
         dedicated_sram=arena != cache,
+        weights_in_sram=weights == "Sram",
         vela_ini=_vela_ini(family, macs, system, mode),
     )
 

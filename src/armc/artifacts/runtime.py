@@ -1,0 +1,61 @@
+"""ExecuTorch's runtime on this computer: its verifier and its CPU kernels."""
+
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import numpy as np
+
+from armc.artifacts import pte
+from armc.artifacts.program import Program
+from armc.errors import ArmcError
+
+
+@contextmanager
+def _runtime(problem: str) -> Iterator[Any]:
+    """Keeps its logs for the error. They go to the process's stderr or to Python's, depending on their origin."""
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    with (
+        tempfile.TemporaryFile("a+", errors="replace") as log,
+        redirect_stderr(log),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        os.dup2(log.fileno(), 2)
+        try:
+            import executorch.runtime
+
+            yield executorch.runtime
+        except RuntimeError as error:
+            log.seek(0)
+            raise ArmcError(f"{problem}: {error} {log.read()}".strip()) from None
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
+def verify(data: bytes) -> None:
+    with _runtime("ExecuTorch refuses the .pte") as runtime:
+        runtime.Runtime.get().load_program(data, verification=runtime.Verification.InternalConsistency)
+
+
+class HostMethod:
+    """Runs a program that calls only kernels."""
+
+    def __init__(self, program: Program) -> None:
+        with _runtime("ExecuTorch cannot load the CPU operators") as runtime:
+            import executorch.kernels.quantized  # noqa: F401  (registers them)
+
+            self._data = pte.write(program)  # used in place
+            self._method = runtime.Runtime.get().load_program(self._data).load_method("forward")
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        import torch
+
+        with _runtime("a CPU operator failed") as _:
+            tensors = [torch.from_numpy(x).flatten().view(x.shape) for x in inputs]
+            return [y.numpy().copy() for y in self._method.execute(tensors)]

@@ -1,0 +1,81 @@
+"""Turns a CPU part into calls to ExecuTorch's kernels. Only this module imports `executorch.exir`, which is slow."""
+
+import operator
+import warnings
+from collections.abc import Iterator
+
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.runtime import Runtime
+from torch.fx import Node
+
+from armc.artifacts import pte
+from armc.artifacts.program import Program, Tensor, ValueList
+from armc.artifacts.runtime import HostMethod
+from armc.errors import ArmcError, CannotLowerError
+from armc.passes.graph import is_constant
+from armc.pipeline import checks
+from armc.pipeline.partition import Part
+
+
+class _Bound(torch.nn.Module):
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.body, constants = part.module()
+        self.constants = [x.contiguous() for x in constants.values()]
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.body(*self.constants, *inputs)
+
+
+@torch.no_grad()
+def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
+    """The result is run on `values`, a sample of each node, and held against PyTorch."""
+    if any(
+        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) and "rand" in str(x.target)
+        for x in part.nodes
+    ):
+        raise CannotLowerError("its result is random, so it cannot be checked; make it an input")
+    module, sample = (
+        _Bound(part),
+        tuple(values[x].clone(memory_format=torch.contiguous_format) for x in part.inputs.values()),
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            edge = to_edge(
+                torch.export.export(module, sample),
+                compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
+            )
+            # Memory is planned again for the whole method, where no tensor is a view of another.
+            data = edge.to_executorch(ExecutorchBackendConfig(remove_view_copy=False)).buffer
+    except Exception as error:
+        raise CannotLowerError("ExecuTorch has no kernel for it either") from error
+    program, known = pte.read(data).methods[0].program, Runtime.get().operator_registry.operator_names
+    if missing := [kernel for kernel in program.kernels if kernel not in known]:
+        raise CannotLowerError(f"ExecuTorch has no kernel for it either ({', '.join(missing)})")
+    gives_scalar = any(not isinstance(call.arguments[-1], Tensor | ValueList) for call in program.calls)
+    if gives_scalar or any(x.dim_order for x in program.tensors):
+        raise CannotLowerError("ExecuTorch's kernels for it need dynamic shapes or another memory layout")
+    try:
+        actual = HostMethod(program)([x.numpy() for x in sample])
+    except ArmcError as error:
+        raise CannotLowerError("ExecuTorch's kernel refuses these arguments too") from error
+    checks.check_rewrites(
+        [*map(_real, module(*sample))], [_real(torch.from_numpy(y)) for y in actual], "ExecuTorch's kernels"
+    )
+    return program
+
+
+def without_kernels(part: Part, values: dict[Node, torch.Tensor]) -> Iterator[tuple[Node, str]]:
+    """The nodes that fail on their own, each with the reason."""
+    for node in (node for node in part.nodes if node.target is not operator.getitem):
+        items = [user for user in node.users if user.target is operator.getitem]
+        inputs = {x.name: x for x in node.all_input_nodes if not is_constant(x)}
+        try:
+            kernel_program(Part(False, [node, *items], inputs, {y.name: y for y in items or [node]}, {}), values)
+        except CannotLowerError as error:
+            yield node, str(error)
+
+
+def _real(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x

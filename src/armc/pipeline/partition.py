@@ -1,0 +1,118 @@
+"""Cuts a network into parts that take turns on the CPU and the NPU."""
+
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch._export.verifier import TrainingIRVerifier
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as signature
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves, tree_structure
+
+from armc.artifacts.wiring import next_state
+from armc.passes.graph import aten, inputs_of, is_constant, origin_of, outputs_of
+from armc.passes.network import Network
+
+_COPIES = (aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.dropout.default)
+
+
+@dataclass
+class Part:
+    """Inputs and outputs are named as the wiring knows them. State that no other part touches is last in both."""
+
+    on_npu: bool
+    nodes: list[Node]
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+    state: dict[str, torch.Tensor]
+
+    def module(self) -> tuple[GraphModule, dict[str, torch.Tensor]]:
+        """It takes the constants, which are also returned, and then the inputs."""
+        operands = [*(x for node in self.nodes for x in node.all_input_nodes), *self.outputs.values()]
+        constants, graph, twins = list(dict.fromkeys(filter(is_constant, operands))), Graph(), {}
+        for node in (*constants, *self.inputs.values()):
+            twins[node] = graph.placeholder(node.name)
+            twins[node].meta["val"] = node.meta["val"]
+        for node in self.nodes:
+            twins[node] = graph.node_copy(node, twins.__getitem__)
+            # What the importer reads an origin from. The node's name stands in for the file, to trace refusals back.
+            stack = {"": (origin_of(node).module, "")}
+            twins[node].meta |= {"nn_module_stack": stack, "stack_trace": f'File "{node.name}", line 0'}
+        graph.output(tuple(twins[y] for y in self.outputs.values()))
+        return GraphModule({}, graph), {twins[x].name: x.meta["val"] for x in constants}
+
+    def program(self) -> ExportedProgram:
+        """Put together without a trace, which would take seconds and lose the modules' names."""
+        module, constants = self.module()
+        given = [(InputKind.CONSTANT_TENSOR, name) for name in constants]
+        given += [(InputKind.BUFFER, x) if x in self.state else (InputKind.USER_INPUT, None) for x in self.inputs]
+        inputs = [
+            InputSpec(kind, TensorArgument(x.name), name, persistent=True)
+            for x, (kind, name) in zip(inputs_of(module.graph), given, strict=True)
+        ]
+        results = sorted(zip(self.outputs, outputs_of(module.graph), strict=True), key=lambda y: y[0] not in self.state)
+        module.graph.output_node().args = (tuple(y for _, y in results),)  # updates go first
+        outputs = [
+            OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(y.name), name)
+            if name in self.state
+            else OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(y.name), None)
+            for name, y in results
+        ]
+        module.recompile()
+        ins, outs = ((0,) * (len(tensors) - len(self.state)) for tensors in (self.inputs, self.outputs))
+        calls = [ModuleCallEntry("", ModuleCallSignature([], [], tree_structure((ins, {})), tree_structure(outs)))]
+        described = signature.ExportGraphSignature(inputs, outputs)
+        return ExportedProgram(
+            module, module.graph, described, self.state, {}, calls, constants=constants, verifiers=[TrainingIRVerifier]
+        )
+
+
+def partition(network: Network, input_names: Sequence[str], refused: Collection[Node]) -> list[Part]:
+    graph, turns = network.graph, _turns(network.graph, refused)
+    names = {node: node.name for node in graph.nodes}
+    names |= dict(zip(inputs_of(graph), [*input_names, *network.state], strict=True))
+    count, sources = len(outputs_of(graph)) - len(network.state), {name: node for node, name in names.items()}
+    results = {f"output_{index}": y for index, y in enumerate(outputs_of(graph)[:count])}
+    updates = dict(zip(network.state, outputs_of(graph)[count:], strict=True))
+    parts = []
+    for turn in range(max(turns.values()) + 1):
+        nodes = [node for node in graph.nodes if node.op == "call_function" and turns[node] == turn]
+        own = [x for x, y in updates.items() if turn % 2 and {turns.get(z) for z in (y, *sources[x].users)} == {turn}]
+        outputs = {name: y for name, y in results.items() if turns[y] == turn}
+        outputs |= {names[y]: y for y in nodes if any(turns.get(user, turn) != turn for user in y.users)}
+        outputs |= {next_state(name): y for name, y in updates.items() if turns[y] == turn and name not in own}
+        read, made = [*(x for node in nodes for x in node.all_input_nodes), *outputs.values()], set(nodes)
+        inputs = {names[x]: x for x in sorted(set(read) - made) if not is_constant(x) and names[x] not in own}
+        inputs |= {name: sources[name] for name in own}
+        outputs |= {name: updates[name] for name in own}
+        if outputs:
+            parts.append(Part(bool(turn % 2), nodes, inputs, outputs, {name: network.state[name] for name in own}))
+    return parts
+
+
+def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
+    """Even turns are the CPU's, odd ones the NPU's. Each node takes the earliest it can, which gives the fewest."""
+    turns, free = {}, []
+    for node in (node for node in graph.nodes if node.op != "output"):
+        turns[node] = max((turns[x] for x in node.all_input_nodes), default=0)
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        if node in refused or any(map(_is_complex, (node, *node.all_input_nodes))):
+            turns[node] += turns[node] % 2
+        elif getattr(node.target, "is_view", False) or node.target in _COPIES or not node.all_input_nodes:
+            free.append(node)  # not worth a partition of its own
+        else:
+            turns[node] |= 1
+    for node in reversed(free):
+        items = [user for user in node.users if user.target is operator.getitem]
+        if turns[node] % 2 == 0:  # it joins its first reader, if that comes later
+            later = [turns[user] for y in items or [node] for user in y.users if user in turns]
+            turns |= dict.fromkeys([node, *items], min(later, default=turns[node]))
+    return turns
+
+
+def _is_complex(node: Node) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(node.meta["val"]))
