@@ -9,6 +9,10 @@ from armc import api
 from armc.artifacts import pte
 from armc.artifacts.inspect import describe
 from armc.artifacts.program import DelegateCall
+from armc.artifacts.runtime import HostMethod
+from armc.passes.network import import_program
+from armc.pipeline.kernels import kernel_program
+from armc.pipeline.partition import partition
 
 SHAPE = (1, 4, 9, 8)
 
@@ -164,3 +168,23 @@ def test_a_profile_sets_precision_in_whichever_partition_has_the_module(tmp_path
     assert build.manifest.quantization.data != "calibration"
     found = api.verify(build, Net(between), samples(2), reference=True)
     assert found.reference_samples == 2 and found.outputs[0].sqnr > 22
+
+
+INDEX, WEIGHT = torch.tensor([2, 0]), torch.linspace(-1, 1, 144).view(4, 4, 3, 3)
+ARGUMENT_KINDS = {
+    "tensor lists": lambda x: torch.cat(x.split(3, 2), 1),
+    "optional tensors": lambda x: x[:, :, INDEX],
+    "strings": lambda x: F.gelu(x, approximate="tanh").div(0.3, rounding_mode="floor"),
+    "float lists": lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
+    "constants and layouts": lambda x: F.conv2d(x.transpose(2, 3), WEIGHT.transpose(0, 1)).permute(0, 2, 3, 1).exp(),
+    "scalars": lambda x: x.where(x > 0, -0.0).cumsum(1).sum(),
+}
+
+
+@pytest.mark.parametrize("function", ARGUMENT_KINDS.values(), ids=ARGUMENT_KINDS)
+def test_kernel_calls_survive_the_container(function):
+    x = samples()[0]
+    network = import_program(torch.export.export(Net(lambda net, x: function(x)), (x,)), ["x"])
+    (part,) = partition(network, ["x"], set(network.graph.nodes))
+    program = pte.read(pte.write(kernel_program(part, {part.inputs["x"]: x}))).methods[0].program
+    torch.testing.assert_close(torch.from_numpy(HostMethod(program)([x.numpy()])[0]), function(x))

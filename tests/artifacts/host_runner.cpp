@@ -1,7 +1,8 @@
 // Runs model.h twice on ExecuTorch's runtime, in exactly the memory that the header asks for.
-// A stand-in for the NPU gives y = x + state and keeps y as the new state.
+// A stand-in for the NPU reads each argument from stdin: a 0 and the input that it must get, or a 1 and an output.
 #include <cstdio>
 #include <cstring>
+#include <vector>
 
 #include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/runtime/backend/interface.h>
@@ -19,11 +20,17 @@ struct StandIn final : BackendInterface {
         return static_cast<DelegateHandle*>(blob);
     }
     Error execute(BackendExecutionContext& context, DelegateHandle*, Span<EValue*> args) const override {
-        auto* sum = static_cast<int8_t*>(context.get_temp_allocator()->allocate(MODEL_SCRATCH_SIZE, 16));
-        if (!sum) return Error::MemoryAllocationFailed;
-        auto data = [&](int index) { return args[index]->toTensor().mutable_data_ptr<int8_t>(); };
-        for (size_t i = 0; i < MODEL_OUTPUT0_COUNT; i++) sum[i] = data(0)[i] + data(1)[i];
-        for (int output : {2, 3}) memcpy(data(output), sum, MODEL_OUTPUT0_COUNT);
+        void* scratch = context.get_temp_allocator()->allocate(MODEL_SCRATCH_SIZE, 16);
+        if (!scratch) return Error::MemoryAllocationFailed;
+        memset(scratch, 0x55, MODEL_SCRATCH_SIZE);
+        for (EValue* arg : args) {
+            auto tensor = arg->toTensor();
+            const bool is_output = getchar() == 1;
+            std::vector<char> bytes(tensor.nbytes());
+            if (fread(bytes.data(), 1, bytes.size(), stdin) != bytes.size()) return Error::EndOfMethod;
+            if (is_output) memcpy(tensor.mutable_data_ptr(), bytes.data(), bytes.size());
+            if (memcmp(tensor.const_data_ptr(), bytes.data(), bytes.size())) return Error::InvalidArgument;
+        }
         return Error::Ok;
     }
 };

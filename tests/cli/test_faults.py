@@ -127,9 +127,11 @@ def test_a_model_file_past_the_size_limit_is_refused():
     [
         ("model = nn.ReLU()", "1,3,100000,100000", 2, "limit"),
         ("model = nn.RNN(1, 1)", f"{MAX_STEPS + 1},1,1", 3, f"{MAX_STEPS} that are unrolled"),
+        ("model = nn.Sequential(nn.GRU(1, 1, batch_first=True))", "1,200000,1", 3, "gru in 0: 200000 steps"),
+        ("model = nn.Sequential(*[nn.ReLU()] * 60_000)", "1,4", 2, "over 50,000 operations"),
         ("files.MAX_NODES = 20\nmodel = nn.Sequential(*[nn.ReLU()] * 30)", "1,4", 2, "over 20 operations"),
     ],
-    ids=["elements", "steps", "nodes"],
+    ids=["elements", "steps", "steps before export", "nodes before export", "nodes"],
 )
 def test_a_graph_past_the_limits_is_refused(source, shape, code, limit):
     Path("huge.py").write_text(f"from torch import nn\nfrom armc.frontend import files\n{source}\n")

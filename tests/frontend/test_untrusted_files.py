@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 from armc.errors import InputError
 from armc.frontend.data import samples_from
+from armc.frontend.images import ImageOptions
 from armc.frontend.models import load_model
+from armc.frontend.sources import load_weights
 
 from . import model_files as made
 
@@ -152,3 +156,44 @@ def test_damaged_data_is_refused_or_unharmed(name, save, tmp_path):
         else:
             assert np.array_equal([x for (x,) in samples], array)
     assert refused > 70
+
+
+def _save_picture(path, array):
+    Image.fromarray((array[0].transpose(1, 2, 0) * 255).astype(np.uint8)).save(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("data.npy", np.save), *((f"data.{kind}", _save_picture) for kind in ("png", "jpg", "bmp"))]
+)
+def test_damaged_data_without_a_checksum_is_refused_or_well_formed(name, save, tmp_path):
+    random, path, shape = np.random.default_rng(0), tmp_path / name, (1, 3, 6, 6)
+    save(path, random.random(shape, np.float32))
+    content, refused = path.read_bytes(), 0
+    for _ in range(150):
+        path.unlink()
+        path.write_bytes(made.damaged(content, random))
+        try:
+            samples = list(samples_from(path, [(shape, torch.float32)], ["x"], ImageOptions((0,), (1,))))
+        except InputError as error:
+            assert name in str(error)
+            refused += 1
+        else:
+            assert [(x.shape, bool(x.isfinite().all())) for (x,) in samples] == [(shape, True)]
+    assert refused > 40
+
+
+def test_damaged_safetensors_are_refused_or_well_formed(tmp_path):
+    random, path, model = np.random.default_rng(0), tmp_path / "weights.safetensors", torch.nn.Linear(3, 2)
+    safetensors.torch.save_file(model.state_dict(), path)
+    content, refused = path.read_bytes(), 0
+    for _ in range(150):
+        path.unlink()
+        path.write_bytes(made.damaged(content, random))
+        try:
+            load_weights(model, path, False, None)
+        except InputError as error:
+            assert path.name in str(error)
+            refused += 1
+        else:
+            assert (model.weight.shape, model.weight.dtype) == ((2, 3), torch.float32)
+    assert refused > 100

@@ -140,7 +140,8 @@ def runtime_bytes(program: Program) -> int:
     total = method + sum(evalue + tensor_impl + align(4 * len(tensor.shape)) for tensor in program.tensors)
     for value in program.values:
         if isinstance(value, tuple | ValueList):
-            total += evalue + boxed_list + len(getattr(value, "items", value)) * (evalue + pointer + 8)
+            length = len(value.items if isinstance(value, ValueList) else value)
+            total += evalue + boxed_list + length * (evalue + pointer + 8)
         elif not isinstance(value, Tensor):
             total += evalue
     for call in program.calls:

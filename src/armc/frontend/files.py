@@ -11,6 +11,7 @@ from armc.errors import ArmcError, InputError
 
 MAX_MODEL_BYTES = 2 * 2**30
 MAX_NODES = 50_000
+MAX_STEPS = 1024  # of a recurrent layer; the pass that unrolls them has the same limit
 MAX_INPUT_ELEMENTS = 2**28
 
 

@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from armc.errors import InputError
-from armc.frontend.files import blame_input, check_model_size
+from armc.errors import InputError, Origin, Refusal, UnsupportedError
+from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 
@@ -26,6 +28,7 @@ def cpu_float32(tensor: torch.Tensor) -> torch.Tensor:
 def copy_for_inference(module: nn.Module) -> nn.Module:
     """A float32 copy on the CPU and in eval mode."""
     check_model_size("The model", sum(parameter.nbytes for parameter in module.parameters()))
+    check_node_count(sum(next(layer.children(), None) is None for layer in module.modules()))
     # Tensors that are plain attributes are missed by `to`, and `deepcopy` rejects computed ones, as of weight_norm.
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     memo: dict[int, Any] = {id(t): cpu_float32(t).clone() for t in attributes if isinstance(t, torch.Tensor)}
@@ -41,7 +44,7 @@ def export_module(module: nn.Module, call: Call) -> ExportedProgram:
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     shapes = ", ".join(f"{list(t.shape)} {str(t.dtype).removeprefix('torch.')}" for t in tensors) or "no input"
     remedy = "Give one --input-shape per input, with :int64 after it for indices."
-    with blame_input(f"The model does not run on {shapes}", remedy):
+    with blame_input(f"The model does not run on {shapes}", remedy), _step_limit(module):
         _warm_up(module, call)
     remedy = "Rewrite that part of forward so that torch.export.export accepts it."
     with blame_input("torch.export cannot capture the model", remedy):
@@ -54,13 +57,41 @@ def export(module: nn.Module, call: Call) -> ExportedProgram:
         return torch.export.export(module, *pytree.tree_map_only(torch.Tensor, torch.clone, call), strict=False)
 
 
+class _NodeLimit(TorchFunctionMode):
+    """Counts operations as they run, because exporting a model that is over the limit would take minutes."""
+
+    count = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and function.__name__ not in ("__get__", "contiguous"):
+            self.count += 1
+            check_node_count(self.count)
+        return result
+
+
+@contextlib.contextmanager
+def _step_limit(module: nn.Module) -> Iterator[None]:
+    def check(path: str, layer: nn.RNNBase, args: tuple[Any, ...]) -> None:
+        x = args[0] if args and isinstance(args[0], torch.Tensor) else torch.empty(0)
+        if (steps := x.shape[int(layer.batch_first and x.dim() == 3)]) > MAX_STEPS:
+            reason = f"{steps} steps exceed the {MAX_STEPS} that are unrolled; pass the state in and out"
+            raise UnsupportedError("An NPU", [Refusal(Origin(path, layer.mode.lower()), reason)])
+
+    with contextlib.ExitStack() as hooks:
+        for path, layer in module.named_modules():
+            if isinstance(layer, nn.RNNBase):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(check, path)))
+        yield
+
+
 def _warm_up(module: nn.Module, call: Call) -> None:
     """Run once, to fill caches, and refuse state in plain attributes, which export would drop."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
 
     def run(change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
         args, kwargs = pytree.tree_map_only(torch.Tensor, change, call)
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.no_grad(), torch.random.fork_rng([]), _NodeLimit():
             outputs = _snapshot(module(*args, **kwargs))
         for name, saved in buffers.items():
             owner, _, leaf = name.rpartition(".")

@@ -40,12 +40,12 @@ def whole_manifest(
     pairs: Sequence[tuple[int, int]],
 ) -> Manifest:
     """A tensor is stored as the NPU wants it if one piece alone touches it, and otherwise as the model's own."""
-    partitions, stored_inputs, stored_outputs, stored_state = [], {}, {}, {}
+    partitions, stored_inputs, stored_outputs = [], dict[str, TensorSpec](), dict[str, TensorSpec]()
+    stored_state = {x.name: x for piece in pieces for x in piece.manifest.state}
     for part, piece in zip((part for part in parts if part.on_npu), pieces, strict=True):
         (partition,) = piece.manifest.partitions
         results = [y.model_copy(update={"name": name}) for name, y in zip(part.outputs, partition.outputs, strict=True)]
         partitions.append(partition.model_copy(update={"outputs": results}))
-        stored_state |= {x.name: x for x in piece.manifest.state}
         if settings.io == "native":
             stored_outputs |= {y.name: y for y in results}
             stored_inputs |= {x.name: x for x in piece.manifest.inputs if sum(x.name in p.inputs for p in parts) == 1}

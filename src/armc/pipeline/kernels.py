@@ -13,9 +13,12 @@ from armc.artifacts import pte
 from armc.artifacts.program import Program, Tensor, ValueList
 from armc.artifacts.runtime import HostMethod
 from armc.errors import ArmcError, CannotLowerError
-from armc.passes.graph import is_constant
+from armc.frontend.files import MAX_STEPS
+from armc.passes.graph import aten, is_constant, shape_of
 from armc.pipeline import checks
 from armc.pipeline.partition import Part
+
+_RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)  # batch_first is last
 
 
 class _Bound(torch.nn.Module):
@@ -31,11 +34,11 @@ class _Bound(torch.nn.Module):
 @torch.no_grad()
 def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
     """The result is run on `values`, a sample of each node, and held against PyTorch."""
-    if any(
-        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) and "rand" in str(x.target)
-        for x in part.nodes
-    ):
-        raise CannotLowerError("its result is random, so it cannot be checked; make it an input")
+    for node in part.nodes:
+        if str(node.target).startswith("aten.rand"):
+            raise CannotLowerError("its result is random, so it cannot be checked; make it an input")
+        if node.target in _RECURRENT and shape_of(node.all_input_nodes[0])[bool(node.args[-1])] > MAX_STEPS:
+            raise CannotLowerError(f"ExecuTorch would unroll over {MAX_STEPS} steps too; pass the state in and out")
     module, sample = (
         _Bound(part),
         tuple(values[x].clone(memory_format=torch.contiguous_format) for x in part.inputs.values()),

@@ -47,7 +47,7 @@ class Part:
     def program(self) -> ExportedProgram:
         """Put together without a trace, which would take seconds and lose the modules' names."""
         module, constants = self.module()
-        given = [(InputKind.CONSTANT_TENSOR, name) for name in constants]
+        given: list[tuple[InputKind, str | None]] = [(InputKind.CONSTANT_TENSOR, name) for name in constants]
         given += [(InputKind.BUFFER, x) if x in self.state else (InputKind.USER_INPUT, None) for x in self.inputs]
         inputs = [
             InputSpec(kind, TensorArgument(x.name), name, persistent=True)
@@ -66,7 +66,14 @@ class Part:
         calls = [ModuleCallEntry("", ModuleCallSignature([], [], tree_structure((ins, {})), tree_structure(outs)))]
         described = signature.ExportGraphSignature(inputs, outputs)
         return ExportedProgram(
-            module, module.graph, described, self.state, {}, calls, constants=constants, verifiers=[TrainingIRVerifier]
+            module,
+            module.graph,
+            described,
+            self.state,
+            {},
+            calls,
+            constants={**constants},
+            verifiers=[TrainingIRVerifier],
         )
 
 
@@ -95,7 +102,8 @@ def partition(network: Network, input_names: Sequence[str], refused: Collection[
 
 def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
     """Even turns are the CPU's, odd ones the NPU's. Each node takes the earliest it can, which gives the fewest."""
-    turns, free = {}, []
+    turns: dict[Node, int] = {}
+    free = []
     for node in (node for node in graph.nodes if node.op != "output"):
         turns[node] = max((turns[x] for x in node.all_input_nodes), default=0)
         if node.op != "call_function" or node.target is operator.getitem:
