@@ -1,5 +1,6 @@
 """Options in, exit code out. Commands import what they need when they run, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -54,6 +55,7 @@ def main() -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    gc.set_threshold(20_000)  # the default spends a tenth of a short command on looking through fresh imports
     stdout: Any = sys.stdout
     stdout.reconfigure(errors="replace")
     try:

@@ -1,6 +1,7 @@
 """The built-in passes, read from the sources so that listing them imports no torch."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,8 @@ from armc.errors import ArmcError
 from armc.registry import Stage, pass_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+# From the decorator to the end of the docstring. Parsing the bodies too would take five times as long.
+_HEADER = re.compile(r'^@(?:rewrites|decomposes)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ def _declared_in(path: Path) -> Iterator[PassInfo]:
     source = path.read_text(encoding="utf-8")
     if "\n@rewrites(" not in source and "\n@decomposes(" not in source:
         return
+    source = "".join(f"{header}    pass\n" for header in _HEADER.findall(source))
     module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
     for function in (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)):
         summary = (ast.get_docstring(function) or "").partition("\n")[0]

@@ -1,9 +1,11 @@
 """The lists of passes, targets and operators, from the rows that `--json` prints."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Group
+from rich.table import Column
 from rich.text import Text
 
 from armc.report.layout import plain, section, size, whole, wrapped
@@ -17,13 +19,13 @@ def passes_report(passes: list[Row], profiles: list[str]) -> Group:
         users = "all" if row["profiles"] == profiles else " ".join(row["profiles"])
         return row["name"], plain(row["summary"]) + plain(options, "dim"), users
 
+    def columns(rows: list[Row]) -> list[Column]:
+        """Rich measures every cell several times, unless its column has a width."""
+        names = replace(whole("pass", "cyan"), width=max(len(row["name"]) for row in rows))
+        return [names, wrapped("rewrites"), replace(wrapped("profiles"), width=len("u55 u65 u85"))]
+
     return Group(
-        *(
-            section(
-                f"Stage {stage}", [whole("pass", "cyan"), wrapped("rewrites"), wrapped("profiles")], map(cells, rows)
-            )
-            for stage, rows in _grouped(passes, "stage")
-        )
+        *(section(f"Stage {stage}", columns(rows), map(cells, rows)) for stage, rows in _grouped(passes, "stage"))
     )
 
 
