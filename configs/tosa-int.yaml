@@ -4,6 +4,7 @@ extends: tosa-fp
 add:
   aten:
     - fold-sums-into-weights
+    - split-heads
   fuse:
     - normalize-after-matmul
     - affine-to-depthwise

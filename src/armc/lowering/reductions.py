@@ -40,7 +40,8 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
     def step(value: Value, axis: int, is_last: bool) -> Value:
         if not is_float(g.node) or g.out.scale is None:
             return g.reduce("REDUCE_SUM", value if is_float(g.node) else g.widen(value), axis)
-        return _quantized_sum(g, value, axis, g.out if is_last else _partial(value, value.shape[axis]))
+        summed = x.value.size // value.size * value.shape[axis]
+        return _quantized_sum(g, value, axis, g.out if is_last else _partial(x.value, summed))
 
     return _reduce(g, x, dims, keepdim, step)
 

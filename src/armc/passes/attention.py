@@ -112,6 +112,19 @@ def masks_to_ceilings(node: Any) -> Tensor | None:
     return torch.minimum(x.expand(shape_of(node)), torch.where(keep, HUGE, -HUGE)).softmax(node.args[1])
 
 
+@rewrites("aten", aten.bmm.default)
+def split_heads(node: Any) -> Tensor | None:
+    """softmax(q @ k) @ v for all heads -> one head at a time"""
+    # Each head's q, k and v then come straight from their own layers, with no transpose, and only one head's
+    # logits are in memory at once.
+    (heads, rows, _), (weights, values) = shape_of(node), arguments(node)
+    is_worthwhile = 1 < heads <= 16 and rows * values.shape[1] >= 1024 and values.shape[2] >= 16
+    if not is_worthwhile or views_above(node.args[0])[0].target is not aten.softmax.int:
+        return None
+    results = [call_like(node, weights[head : head + 1], values[head : head + 1]) for head in range(heads)]
+    return torch.cat(results, 2).reshape(rows, heads, -1).permute(1, 0, 2)
+
+
 @rewrites("fuse", aten.softmax.int)
 def decompose_softmax(node: Node) -> Tensor:
     """softmax(x) -> exp(x - max) / sum"""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.graph import arguments, aten, call_like, is_constant, shape_of
-from armc.passes.primitives import POINTWISE, WEIGHTED, channel_axis
+from armc.passes.primitives import POINTWISE, PRIMITIVES, WEIGHTED, channel_axis, views_above
 from armc.registry import rewrites
 
 _MIN_CHANNELS = 8  # a narrower convolution leaves part of the MAC array idle
@@ -58,6 +58,13 @@ def hoist_slices(node: Any) -> Tensor | None:
         return None
     source, dim, start, end, _ = node.args
     length, op, shape = end - start, source.target, shape_of(source)
+    if op is aten.cat.default and source.args[1] % len(shape) != dim and len(source.users) == 1:
+        pieces, axis = arguments(source)
+        return (
+            call_like(source, [x.narrow(dim, start, length) for x in pieces], axis)
+            if length == 1 and all(x.dim() == len(shape) for x in pieces)
+            else None
+        )
     if op is aten.cat.default and source.args[1] % len(shape) == dim:
         for piece in arguments(source)[0]:
             if piece.dim() == len(shape) and start >= 0 and start + length <= piece.shape[dim]:
@@ -82,16 +89,21 @@ def hoist_slices(node: Any) -> Tensor | None:
     return _hoist_through_computation(source, dim, start, length)
 
 
-def _leads_to_layer(node: Node, dim: int) -> bool:
-    """Whether `node` is an elementwise function of one layer that can be split along `dim`."""
-    while node.target in POINTWISE and (variables := [x for x in node.all_input_nodes if not is_constant(x)]):
-        node = min(variables)
-    return node.target in WEIGHTED and dim == channel_axis(node)
+def _ends_in_parts(node: Any, dim: int, length: int) -> bool:
+    """Whether `node` is an elementwise function of something that is better computed in parts along `dim`."""
+    rank = len(shape_of(node))
+    while node.target in (*POINTWISE, aten.softmax.int) and (
+        variables := [x for x in node.all_input_nodes if not is_constant(x)]
+    ):
+        node = max(variables, key=lambda x: (math.prod(shape_of(x)), -len(x.users)))
+    if views_above(node)[0].target is aten.bmm.default or node.target is aten.bmm.default:
+        return dim < rank - 2
+    return node.target in WEIGHTED and dim == channel_axis(node) and length >= _MIN_CHANNELS
 
 
 def _hoist_through_computation(source: Any, dim: int, start: int, length: int) -> Tensor | None:
     op, shape = source.target, shape_of(source)
-    if not _is_divided(source):
+    if op not in PRIMITIVES or not _is_divided(source):
         return None
 
     def part(x: Any) -> Any:
@@ -100,11 +112,10 @@ def _hoist_through_computation(source: Any, dim: int, start: int, length: int) -
         return x.narrow(axis, start, length) if is_spanning else x
 
     # Separate parts cost more operators, which pays only if they end in separate layers.
-    is_alone = len({user.args for user in source.users}) == 1
-    if op in POINTWISE and (is_alone or (length >= _MIN_CHANNELS and _leads_to_layer(source, dim))):
-        return call_like(source, *map(part, arguments(source)))
-    if not is_alone:
+    if len({user.args for user in source.users}) > 1 and not _ends_in_parts(source, dim, length):
         return None
+    if op in POINTWISE:
+        return call_like(source, *map(part, arguments(source)))
     x, *rest = arguments(source)
     if op is aten.bmm.default:
         return call_like(source, x if dim == 2 else part(x), rest[0] if dim == 1 else part(rest[0]))

@@ -76,7 +76,7 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
     attempt([(form, _UNLIMITED) for form in range(len(forms))] + [(0, _LEAST)] * (rounds > 0))
     if not candidates:
         raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
-    if getattr(vela.target, "weights_in_sram", False):
+    if vela.target.weights_in_sram:
         goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
     for _ in range(min(max((affordable_runs(forms[0]) - len(tried)) // 2, 1), rounds * 2)):
         attempt([job for job in _next_jobs(candidates, goal) if job not in tried][:2])

@@ -16,7 +16,7 @@ from armc.tosa.ir import Graph, Value, ancestors
 Rows = tuple[int, int]
 
 _WINDOWED = (*CONVOLUTIONS, "MAX_POOL2D")
-_MAX_STRIPES = 16
+_MAX_STRIPES = 8
 
 
 def _stored_bytes(value: Value) -> int:
@@ -78,42 +78,51 @@ def _can_stripe(value: Value) -> bool:
 
 
 def _stripe(g: NpuRewriter, region: list[Value], rows: Rows) -> Value:
-    """Some rows of the last value of `region`, computed from what lies outside it."""
+    """Some rows of the last value of `region`. Rows that two stripes need are computed twice, to keep them apart."""
     wanted = {region[-1]: rows}
     for value in filter(wanted.__contains__, reversed(region)):
         for x, part in zip(value.inputs, _needs(value, wanted[value]) or (), strict=True):
-            part = part or (0, x.shape[1] if _is_image(x) else 1)
-            if part[0] < part[1]:
-                known = wanted.get(x, part)
-                wanted[x] = min(known[0], part[0]), max(known[1], part[1])
-    made: dict[Value, tuple[Value, int]] = {}
+            first, last = part or (0, x.shape[1] if _is_image(x) else 1)
+            if first < last:
+                known = wanted.get(x, (first, last))
+                wanted[x] = min(known[0], first), max(known[1], last)
+    made: dict[Value, tuple[Value, int]] = {}  # each value's rows, and the number of the first
 
     def rows_of(x: Value, part: Rows | None) -> Value:
         source, top = made.get(x, (x, 0))
         return source if part is None else g.narrow(source, 1, part[0] - top, part[1] - part[0])
 
     for value in filter(wanted.__contains__, region):
-        (start, end), attrs, g.origin = wanted[value], dict(value.attrs), value.origin
-        parts = _needs(value, (start, end)) or []
+        parts, g.origin = _needs(value, wanted[value]) or [], value.origin
         inputs = [
             rows_of(x, part) for x, part in zip(value.inputs, parts, strict=True) if not part or part[0] < part[1]
         ]
-        if value.op in _WINDOWED:
-            first, last = _window(value, (start, end))
-            attrs["pad"] = (max(-first, 0), max(last - value.inputs[0].shape[1], 0), *attrs["pad"][2:])
-        elif value.op in ("RESHAPE", "RESIZE"):  # they give whole blocks of rows
-            start, end = (row * value.shape[1] // value.inputs[0].shape[1] for row in parts[0] or ())
-        shape = replaced(value.shape, 1, end - start)
-        if value.op == "SLICE":
-            result = g.narrow(g.narrow(inputs[0], 2, attrs["start"][2], shape[2]), 3, attrs["start"][3], shape[3])
-        elif value.op == "CONCAT":
-            result = g.concat(inputs, attrs["axis"])
-        else:
-            result = g.emit(
-                value.op, inputs, shape, value.encoding, **attrs | ({"shape": shape} if "shape" in attrs else {})
-            )
-        made[value] = result, start
+        made[value] = _compute(g, value, inputs, wanted[value], parts[0] or rows)
     return rows_of(region[-1], rows)
+
+
+def _compute(g: NpuRewriter, value: Value, inputs: list[Value], rows: Rows, given: Rows) -> tuple[Value, int]:
+    """At least `rows` of a value, from the rows `given` of its input, and the number of the first."""
+    attrs, (start, end), (first, last), height = dict(value.attrs), rows, given, value.inputs[0].shape[1]
+    if value.op == "SLICE":
+        columns = g.narrow(inputs[0], 2, attrs["start"][2], value.shape[2])
+        return g.narrow(columns, 3, attrs["start"][3], value.shape[3]), start
+    if value.op == "CONCAT":
+        return g.concat(inputs, attrs["axis"]), start
+    if value.op in _WINDOWED:
+        first, last = _window(value, rows)
+        attrs["pad"] = (max(-first, 0), max(last - height, 0), *attrs["pad"][2:])
+    elif attrs.get("mode") == "BILINEAR":
+        numerator, denominator = attrs["scale"][:2]
+        offset = attrs["offset"][0] + start * denominator - first * numerator
+        border = offset + (end - start - 1) * denominator - (last - first - 1) * numerator
+        attrs |= {"offset": (offset, attrs["offset"][1]), "border": (border, attrs["border"][1])}
+    elif value.op in ("RESHAPE", "RESIZE"):  # they give whole blocks of rows
+        start, end = first * value.shape[1] // height, last * value.shape[1] // height
+    shape = replaced(value.shape, 1, end - start)
+    return g.emit(
+        value.op, inputs, shape, value.encoding, **attrs | ({"shape": shape} if "shape" in attrs else {})
+    ), start
 
 
 def _transient(graph: Graph, limit: int) -> set[Value]:
@@ -122,13 +131,18 @@ def _transient(graph: Graph, limit: int) -> set[Value]:
     for value in graph.operators():
         for x in value.inputs:
             readers.setdefault(x, []).append(value)
-    return {
-        value
-        for value, users in readers.items()
-        if value not in graph.outputs
-        and all(map(_can_stripe, [value, *users]))
-        and (not 0 < _stored_bytes(value) <= limit or all(user.op in ("CLAMP", "TABLE") for user in users))
-    }
+    transient: set[Value] = set()
+    from_large: set[Value] = set()
+    for value in graph.operators():
+        users = readers.get(value, [])
+        if value not in graph.outputs and all(map(_can_stripe, [value, *users])):
+            # Branches that soon meet again must end in one region, or each would compute what they share.
+            rejoins = from_large.intersection(value.inputs) and not any(user.op in _WINDOWED for user in users)
+            if rejoins or _stored_bytes(value) > limit:
+                from_large.add(value)
+            if value in from_large or not _stored_bytes(value):
+                transient.add(value)
+    return transient
 
 
 @rewrites("npu", WHOLE_GRAPH)
@@ -141,7 +155,7 @@ def compute_in_stripes(g: NpuRewriter, limit: int) -> list[Value]:
             continue
         region = ancestors([value], {x for inner in (*transient, value) for x in inner.inputs} - {*transient, value})
         largest = max(map(_stored_bytes, region[:-1]))
-        count = min(math.ceil(1.5 * largest / limit), _MAX_STRIPES, value.shape[1] // 2)
+        count = min(math.ceil(2.5 * largest / limit), _MAX_STRIPES, value.shape[1] // 2)
         if largest > limit and count > 1:
             height, bottom = (
                 2 * math.ceil(value.shape[1] / count / 2),
