@@ -13,6 +13,7 @@ from armc.artifacts.runtime import HostMethod
 from armc.passes.network import import_program
 from armc.pipeline.kernels import kernel_program
 from armc.pipeline.partition import partition
+from armc.quantize.pt2e import OPS
 
 SHAPE = (1, 4, 9, 8)
 
@@ -188,3 +189,20 @@ def test_kernel_calls_survive_the_container(function):
     (part,) = partition(network, ["x"], set(network.graph.nodes))
     program = pte.read(pte.write(kernel_program(part, {part.inputs["x"]: x}))).methods[0].program
     torch.testing.assert_close(torch.from_numpy(HostMethod(program)([x.numpy()])[0]), function(x))
+
+
+def rounded(x, scale):
+    grid = (scale, 0, -128, 127, torch.int8)
+    return OPS.dequantize_per_tensor(OPS.quantize_per_tensor(x, *grid), *grid)
+
+
+def test_a_quantized_model_keeps_its_scales_in_every_part():
+    def forward(net, x):
+        first = rounded(F.conv2d(rounded(x, 0.03), rounded(WEIGHT, 0.021), padding=1), 0.1)
+        return rounded(ranked(rounded(rounded(ranked(first), 0.11) + first, 0.2)), 0.25)
+
+    build = compiled(Net(forward), calibration=None)
+    scales = [[x.scale for x in (*part.inputs, *part.outputs)] for part in build.manifest.partitions]
+    assert scales == [pytest.approx([0.03, 0.1]), pytest.approx([0.1, 0.11, 0.2])]
+    assert not [note for note in build.manifest.notes if "were rounded" in note]
+    assert_close(build, Net(forward), [samples(12)], least=45)

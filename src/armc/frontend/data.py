@@ -122,7 +122,7 @@ class _Input:
             )
         with np.errstate(all="ignore"):
             converted = np.array(values, wanted, order="C")
-        if not np.isfinite(converted).all():
+        if not (converted < np.inf).all():  # -inf is how an additive attention mask says no
             raise InputError(f"{source} holds NaN or infinity for input {self.name}. Remove or repair that sample.")
         if wanted.kind != "f" and not np.array_equal(converted, values):
             raise InputError(f"{source} holds values that do not fit input {self.name}, which takes {wanted}.")

@@ -12,18 +12,35 @@ from armc.artifacts.manifest import Manifest, Quantization, StateSpec, TensorSpe
 from armc.artifacts.wiring import CpuPart
 from armc.backends.ethos_u.search import Candidate, Goal, search
 from armc.backends.ethos_u.vela import Vela
+from armc.frontend.data import Sample
+from armc.frontend.models import Model
 from armc.passes.graph import dtype_of, inputs_of, origin_of, outputs_of, shape_of
 from armc.passes.network import Network
 from armc.pipeline import budgets, describe
 from armc.pipeline.partition import Part
+from armc.pipeline.routes import Route
 from armc.pipeline.settings import Settings
 from armc.pipeline.stages import Compilation, Form
 from armc.quantize.post_training import Quantized
+from armc.quantize.prequantized import OwnScales
+from armc.quantize.synthesis import Source
 from armc.registry import Tally
 
 
 class Piece(Compilation):
     """An NPU part. It stops before Vela's search, because the budgets are those of the whole program."""
+
+    def __init__(self, model: Model, settings: Settings, vela: Vela, whole: Network, data: Source) -> None:
+        super().__init__(model, settings, vela)
+        self.whole, self.data = whole, data
+
+    def route(self, samples: Sequence[Sample] | None) -> Route:
+        """The samples are as real as the whole model's, and only its program has the scales of quantized weights."""
+        route = super().route(samples)
+        route.data, route.source = self.data, "none" if route.source == "none" else self.data
+        if route.own:
+            route.own.steps = OwnScales(self.whole).steps
+        return route
 
     def finish(self, manifest: Manifest, forms: list[Form], quantized: Quantized | None) -> Build:
         self.manifest, self.finished = manifest, forms

@@ -26,7 +26,7 @@ from armc.pipeline.scores import Scorer
 from armc.pipeline.settings import Settings
 from armc.pipeline.stages import NOISE_SQNR
 from armc.quantize.calibration import calibration_for
-from armc.quantize.synthesis import random_samples
+from armc.quantize.synthesis import Source, made_up_samples
 
 _RETRIES = 3
 _JUDGED_CALLS = 32
@@ -41,9 +41,11 @@ class _Fallback:
     def __init__(self, model: Model, samples: Sequence[Sample] | None, settings: Settings, vela: Vela) -> None:
         self.model, self.settings, self.vela = model, settings, vela
         self.network = import_program(model.program, model.input_names)
-        self.notes, self.has_data = [*settings.notes, *model.notes], samples is not None
+        self.notes = [*settings.notes, *model.notes]
+        self.data: Source = "calibration"
         if samples is None:
-            samples, assumed = random_samples(model.example, model.input_names, model.example_is_real)
+            made_up = made_up_samples(self.network.graph, model.example, model.input_names, model.example_is_real)
+            samples, self.data, assumed = made_up
             self.notes += [*assumed, "Accuracy on real data was not measured; add --calib DATA."]
         self.calibration = calibration_for(self.network, samples)
         self.refused: set[Node] = set()
@@ -89,7 +91,7 @@ class _Fallback:
         }
         profile = replace(profile, quantization=profile.quantization.model_copy(update={"precision": patterns}))
         settings = replace(self.settings, io="native", profile=profile, dump=dump and dump / str(index))
-        return Piece(model, settings, self.vela)
+        return Piece(model, settings, self.vela, self.network, self.data)
 
     def cpu_parts(self, parts: Sequence[Part], values: dict[Node, torch.Tensor]) -> list[CpuPart]:
         self.settings.progress("Finding CPU kernels")
@@ -136,9 +138,8 @@ class _Fallback:
                 self.settings, self.network, self.model.input_names, parts, pieces, self.calibration.pairs
             )
             places = (Refusal(origin_of(node), "runs on the CPU.") for node in sorted(self.refused))
-            manifest.notes = [*self.notes, *dict.fromkeys(map(str, places))]
-            if manifest.quantization and not self.has_data:
-                manifest.quantization.data = "random"
+            notes = [*self.notes, *(note for piece in pieces for note in piece.manifest.notes), *map(str, places)]
+            manifest.notes = list(dict.fromkeys(notes))
             build = assemble(self.settings, self.vela, manifest, pieces, cpu_parts)
             reached = self.judge(build)
             if reached >= needed:

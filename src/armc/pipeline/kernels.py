@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Iterator
 
+import executorch.kernels.quantized  # noqa: F401  (registers them)
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.runtime import Runtime

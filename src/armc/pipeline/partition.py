@@ -13,10 +13,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_structure
 
 from armc.artifacts.wiring import next_state
-from armc.passes.graph import aten, inputs_of, is_constant, origin_of, outputs_of
+from armc.passes.graph import inputs_of, is_constant, origin_of, outputs_of
 from armc.passes.network import Network
 
-_COPIES = (aten.clone.default, aten._to_copy.default, aten._unsafe_view.default, aten.dropout.default)
+_CHEAP = ("clone", "_to_copy", "_unsafe_view", "dropout", "quantize_per_tensor")
 
 
 @dataclass
@@ -31,13 +31,18 @@ class Part:
 
     def module(self) -> tuple[GraphModule, dict[str, torch.Tensor]]:
         """It takes the constants, which are also returned, and then the inputs."""
-        operands = [*(x for node in self.nodes for x in node.all_input_nodes), *self.outputs.values()]
+        # An input that the model has quantized is quantized again, which changes nothing and tells its scale.
+        rounded = [x for x in self.inputs.values() if self.on_npu and _is_dequantize(x)]
+        nodes = [*(node for x in rounded for node in (x.all_input_nodes[0], x)), *self.nodes]
+        operands = [*(x for node in nodes for x in node.all_input_nodes), *self.outputs.values()]
         constants, graph, twins = list(dict.fromkeys(filter(is_constant, operands))), Graph(), {}
         for node in (*constants, *self.inputs.values()):
             twins[node] = graph.placeholder(node.name)
             twins[node].meta["val"] = node.meta["val"]
-        for node in self.nodes:
-            twins[node] = graph.node_copy(node, twins.__getitem__)
+        again = {x.all_input_nodes[0]: twins[x] for x in rounded}
+        for node in nodes:
+            sources = twins | {node.all_input_nodes[0]: again[node]} if node in again else twins
+            twins[node] = graph.node_copy(node, sources.__getitem__)
             # What the importer reads an origin from. The node's name stands in for the file, to trace refusals back.
             stack = {"": (origin_of(node).module, "")}
             twins[node].meta |= {"nn_module_stack": stack, "stack_trace": f'File "{node.name}", line 0'}
@@ -106,20 +111,33 @@ def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
     free = []
     for node in (node for node in graph.nodes if node.op != "output"):
         turns[node] = max((turns[x] for x in node.all_input_nodes), default=0)
-        if node.op != "call_function" or node.target is operator.getitem:
+        if node.op != "call_function" or _is_attached(node):
             continue
         if node in refused or any(map(_is_complex, (node, *node.all_input_nodes))):
             turns[node] += turns[node] % 2
-        elif getattr(node.target, "is_view", False) or node.target in _COPIES or not node.all_input_nodes:
+        elif getattr(node.target, "is_view", False) or _name(node) in _CHEAP or not node.all_input_nodes:
             free.append(node)  # not worth a partition of its own
         else:
             turns[node] |= 1
     for node in reversed(free):
-        items = [user for user in node.users if user.target is operator.getitem]
+        items = [user for user in node.users if _is_attached(user)]
         if turns[node] % 2 == 0:  # it joins its first reader, if that comes later
             later = [turns[user] for y in items or [node] for user in y.users if user in turns]
             turns |= dict.fromkeys([node, *items], min(later, default=turns[node]))
     return turns
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "_opname", "")
+
+
+def _is_dequantize(node: Node) -> bool:
+    return _name(node) == "dequantize_per_tensor" and _name(node.all_input_nodes[0]) == "quantize_per_tensor"
+
+
+def _is_attached(node: Node) -> bool:
+    """Whether it has to stay with its input."""
+    return node.target is operator.getitem or _is_dequantize(node)
 
 
 def _is_complex(node: Node) -> bool:
