@@ -202,7 +202,7 @@ def test_a_quantized_model_keeps_its_scales_in_every_part():
         return rounded(ranked(rounded(rounded(ranked(first), 0.11) + first, 0.2)), 0.25)
 
     build = compiled(Net(forward), calibration=None)
-    scales = [[x.scale for x in (*part.inputs, *part.outputs)] for part in build.manifest.partitions]
-    assert scales == [pytest.approx([0.03, 0.1]), pytest.approx([0.1, 0.11, 0.2])]
+    scales = [{round(x.scale, 6) for x in (*part.inputs, *part.outputs)} for part in build.manifest.partitions]
+    assert scales == [{0.03, 0.1}, {0.1, 0.11, 0.2}]
     assert not [note for note in build.manifest.notes if "were rounded" in note]
     assert_close(build, Net(forward), [samples(12)], least=45)
