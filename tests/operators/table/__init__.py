@@ -1,0 +1,5 @@
+"""The operator table. A new operator is one row in the file of its family."""
+
+from . import elementwise, layers, models, movement, reductions
+
+CASES = [*elementwise.CASES, *layers.CASES, *movement.CASES, *reductions.CASES, *models.CASES]
