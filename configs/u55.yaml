@@ -10,3 +10,7 @@ add:
     - reduce-by-halves
     - argmax-by-ranks
     - gather-by-arithmetic
+    - split-transposes
+    - split-channels
+    - long-division
+    - bitwise-by-fields

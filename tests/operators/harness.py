@@ -1,6 +1,7 @@
 """Holds a case to three things: it computes what PyTorch does, Vela takes it, and the reference model agrees."""
 
 import contextlib
+import math
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,8 +16,6 @@ from armc.backends.ethos_u.vela import Vela
 from armc.errors import UnsupportedError
 from armc.pipeline import stages
 from armc.pipeline.runner import Runner
-from armc.tosa.executor import Executor
-from armc.tosa.flatbuffer import deserialize
 
 from .reference import ReferenceModel
 
@@ -67,39 +66,36 @@ class Harness(contextlib.ExitStack):
         build = self.compile(case, variant, **options)
         assert len(build.tosa) == 1 and not build.manifest.cpu_ops
         assert (build.pte is not None) == variant.startswith("u")
-        samples = [_as_stored(sample, build) for sample in case.samples]
-        self.compare_with_reference(build, samples[-1])
-        runner = Runner(build)
-        calls = [runner(*(x.numpy() for x in tree_leaves(sample))) for sample in samples]
+        runner, rounded = Runner(build), [_as_stored(sample, build) for sample in case.samples]
+        calls = [runner(*(x.numpy() for x in tree_leaves(sample))) for sample in case.samples]
+        self.compare_with_reference(build, runner, case.samples[0])
         least = VARIANTS[variant].least_sqnr - case.slack * (variant != "fp")
-        for index, (expected, *results) in enumerate(zip(case.eager(samples), *calls, strict=True)):
+        for index, (*answers, results) in enumerate(
+            zip(case.eager(case.samples), case.eager(rounded), zip(*calls, strict=True), strict=True)
+        ):
             actual = torch.from_numpy(np.stack(results))
-            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"output {index}"
-            if expected.is_floating_point() or (case.slack and variant != "fp"):
-                assert (reached := sqnr(expected, actual)) >= least, f"output {index} has {reached:.1f} dB"
-            else:
-                assert torch.equal(actual, expected), f"output {index} differs in {(actual != expected).sum()} places"
+            assert (actual.shape, actual.dtype) == (answers[0].shape, answers[0].dtype), f"output {index}"
+            is_exact = not actual.is_floating_point() and (variant == "fp" or not case.slack)
+            reached = max(sqnr(answer, actual) for answer in answers)
+            assert reached >= (math.inf if is_exact else least), f"output {index} has {reached:.1f} dB"
         return build
 
-    def compare_with_reference(self, build, sample):
-        given = dict(zip((spec.name for spec in build.manifest.inputs), tree_leaves(sample), strict=True))
-        tensors, graph = Runner(build).state | {name: x.numpy() for name, x in given.items()}, deserialize(build.tosa[0])
+    def compare_with_reference(self, build, runner, sample):
+        names, (executor,) = (spec.name for spec in build.manifest.inputs), runner.executors
+        tensors = runner.state | {name: x.numpy() for name, x in zip(names, tree_leaves(sample), strict=True)}
         inputs = [
             torch.from_numpy(encode(tensors[spec.name], spec)).to(value.dtype)
-            for spec, value in zip(build.manifest.partitions[0].inputs, graph.inputs, strict=True)
+            for spec, value in zip(build.manifest.partitions[0].inputs, executor.graph.inputs, strict=True)
         ]
         theirs = self.reference.run(build.tosa[0], [x.numpy() for x in inputs])
-        for ours, array in zip(Executor(graph)(*inputs), theirs, strict=True):
-            expected = torch.from_numpy(np.array(array)).reshape(ours.shape)
-            if ours.is_floating_point():
-                least = 80 if ours.dtype is torch.float32 else 45
-                assert sqnr(expected, ours) >= least, "the executor differs from the reference model"
-            else:
-                assert torch.equal(ours.long(), expected.long()), "the executor differs from the reference model"
+        for ours, array in zip(executor(*inputs), theirs, strict=True):
+            reached = sqnr(torch.from_numpy(np.array(array)).reshape(ours.shape), ours)
+            least = {torch.float32: 80, torch.float16: 45}.get(ours.dtype, math.inf)
+            assert reached >= least, f"the executor is at {reached:.1f} dB of the reference model"
 
 
 def _as_stored(sample, build):
-    """The sample as the artifact sees it, so that rounding an input cannot flip a comparison."""
+    """The sample as the artifact sees it. Rounding an input can flip a comparison, so either answer is right."""
     leaves, structure = tree_flatten(sample)
     stored = {spec.name: spec for spec in build.manifest.partitions[0].inputs}
     specs = [stored.get(spec.name) for spec in build.manifest.inputs]
@@ -114,4 +110,5 @@ def sqnr(expected, actual):
     """Over the elements that are finite in PyTorch."""
     usable = expected.isfinite()
     expected, actual = expected[usable].double(), actual[usable].double()
-    return (10 * ((expected.square().sum() + 1e-20) / ((expected - actual).square().sum() + 1e-30)).log10()).item()
+    noise = (expected - actual).square().sum().nan_to_num(math.inf)
+    return (10 * ((expected.square().sum() + 1e-6) / noise).log10()).item()

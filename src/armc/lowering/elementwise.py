@@ -6,11 +6,12 @@ import torch
 
 from armc.errors import CannotLowerError
 from armc.lowering.context import Context, lowers
+from armc.lowering.movement import MAX_RANK, expanded
 from armc.lowering.view import View
 from armc.passes.graph import aten, dtype_of, is_float, scalar_of
 from armc.tosa.ir import INT32, Encoding, Value
 
-_NAMES = {
+_NAMES: dict[object, str] = {
     aten.add.Tensor: "ADD",
     aten.sub.Tensor: "SUB",
     aten.mul.Tensor: "MUL",
@@ -34,6 +35,12 @@ _NAMES = {
 _FINE = 1 << 14
 
 
+def _aligned(g: Context, *operands: View) -> tuple[list[Value], View]:
+    if sum(length > 1 for length in g.shape) > MAX_RANK:  # without broadcasts all axes can be merged
+        operands = tuple(x if x.value.size == 1 else expanded(g, x) for x in operands)
+    return g.aligned(*operands)
+
+
 @lowers(*_NAMES)
 def binary(g: Context, *operands: View, **options: object) -> View:
     op, node = _NAMES[g.node.target], g.node
@@ -44,17 +51,26 @@ def binary(g: Context, *operands: View, **options: object) -> View:
         return g.result(g.requantize(operands[0].value, g.out, gain), operands[0].reshaped(g, g.shape))
     if is_quantized and op in ("MAXIMUM", "MINIMUM"):
         operands = tuple(map(g.converted, operands))
-    values, lead = g.aligned(*operands)
+    values, lead = _aligned(g, *operands)
     if is_quantized:
         return g.result(_quantized(g, op, *g.same_width(*values)), lead)
     if values[0].dtype is torch.bool or values[0].dtype.is_floating_point:
         return g.result(g.elementwise(op, *values), lead)
-    if g.out.dtype in (torch.int8, torch.int16) and op not in ("MAXIMUM", "MINIMUM", "BITWISE_AND", "BITWISE_OR"):
-        raise CannotLowerError(
-            f"{dtype_of(node)} arithmetic wraps around and the NPU's does not; convert to int32 first"
-        )
     result = g.elementwise(op, *map(g.widen, values))
-    return g.result(g.requantize(result, g.out), lead)
+    may_overflow = op in ("ADD", "SUB", "MUL", "INTDIV", "LOGICAL_LEFT_SHIFT")
+    return g.result(wrapped(g, result) if may_overflow else g.requantize(result, g.out), lead)
+
+
+def wrapped(g: Context, x: Value) -> Value:
+    """An int32 in the node's integer type. PyTorch drops the high bits, whereas the NPU would saturate."""
+
+    def below(x: Value, shift: int) -> Value:
+        high = g.elementwise("ARITHMETIC_RIGHT_SHIFT", x, shift)
+        return g.elementwise("SUB", x, g.elementwise("LOGICAL_LEFT_SHIFT", high, bits))
+
+    if (bits := 8 * g.out.dtype.itemsize) < 32:
+        x = below(below(x, bits), bits - 1) if dtype_of(g.node).is_signed else below(x, bits)
+    return g.requantize(x, g.out)
 
 
 def _quantized(g: Context, op: str, a: Value, b: Value) -> Value:
@@ -77,7 +93,7 @@ def _quantized(g: Context, op: str, a: Value, b: Value) -> Value:
 
 @lowers(aten.where.self)
 def where(g: Context, condition: View, a: View, b: View) -> View:
-    values, lead = g.aligned(condition, g.converted(a), g.converted(b))
+    values, lead = _aligned(g, condition, g.converted(a), g.converted(b))
     return g.result(g.elementwise("SELECT", *values), lead)
 
 
@@ -97,13 +113,13 @@ def cast(g: Context, x: View, dtype: torch.dtype) -> View:
         value = _truncated(g, value)
     elif value.dtype is torch.bool:
         value = g.cast(value, torch.int8)
-    elif not dtype.is_floating_point and dtype.itemsize < 4:
-        raise CannotLowerError(f"a cast to {dtype} wraps around and the NPU's does not; keep int32")
+    elif torch.promote_types(dtype_of(g.node.all_input_nodes[0]), dtype) is not dtype:
+        return g.result(wrapped(g, g.widen(value)), x)
     if out.dtype.is_floating_point:
         return g.result(g.cast(value if value.dtype.is_floating_point else g.widen(value), out.dtype), x)
     if value.dtype is torch.int32 and out.scale:  # RESCALE is undefined for inputs far beyond its output's range
         low, high = ((limit - out.zero_point) * out.scale for limit in out.limits)
-        value = g.clamp(value, max(low - 1, -(2**30)), min(high + 1, 2**30 - 1))
+        value = g.clamp(value, max(low - 1, -(2**31)), min(high + 1, 2**31 - 1))
     return g.result(g.requantize(value, out), x)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from armc.errors import CannotLowerError
 from armc.lowering.context import Context, lowers
+from armc.lowering.elementwise import wrapped
 from armc.lowering.view import View
 from armc.passes.graph import is_float
 from armc.passes.primitives import FUNCTIONS
@@ -21,7 +22,7 @@ _ZOOM = 32
 def function(g: Context, x: View, *_: object) -> View:
     name = g.node.target.__name__.split(".")[0].upper()  # type: ignore[union-attr]
     if not is_float(g.node):
-        return g.result(g.requantize(g.elementwise(name, g.widen(x.value)), g.out) if name == "ABS" else x.value, x)
+        return g.result(wrapped(g, g.elementwise(name, g.widen(x.value))) if name == "ABS" else x.value, x)
     if g.out.scale is None:
         if g.node.target is lookup:
             raise CannotLowerError("tables are for integer targets; disable the pass fuse-tables")

@@ -1,7 +1,9 @@
 """Lowers a whole graph, and chooses the layout of its inputs and outputs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -54,7 +56,8 @@ def _transposed_elements(lowered: Lowered) -> int:
 def _lower(
     graph: Graph, orders: list[tuple[int, ...]], pairs: Sequence[tuple[int, int]], dtype: torch.dtype
 ) -> Lowered:
-    g, views, refusals = Context(dtype), {}, []
+    g, refusals = Context(dtype), []
+    views: dict[Node, View] = {}
     order_of = dict(zip(inputs_of(graph), orders, strict=True))
     for node in graph.nodes:
         if node.op == "output":
@@ -87,15 +90,20 @@ def _check_shape(shape: ir.Shape) -> None:
         raise CannotLowerError(f"a tensor of shape {list(shape)} is empty, which TOSA does not allow")
 
 
+def _within_rank(shape: Sequence[int]) -> ir.Shape:
+    """The same elements in the same order, with the outer axes merged if there are more than TOSA allows."""
+    return tuple(shape) if len(shape) <= movement.MAX_RANK else (math.prod(shape[:-3]), *shape[-3:])
+
+
 def _input(g: Context, order: tuple[int, ...]) -> View:
     _check_shape(g.shape)
     plain = tuple(sorted(order))
     view = View(g.input((), g.out), g.shape, order)
     order = plain if view.is_stored_as(plain) else order
-    return View(g.input([g.shape[axis] for axis in order], g.out), g.shape, order)
+    return View(g.input(_within_rank([g.shape[axis] for axis in order]), g.out), g.shape, order)
 
 
-def _lower_node(g: Context, node: Node, views: dict[Node, View]) -> View:
+def _lower_node(g: Context, node: Node, views: dict[Node, Any]) -> View:
     if not is_constant(node) and (node.target not in RULES or not all(x in views for x in node.all_input_nodes)):
         raise CannotLowerError(_NO_RULE)
     _check_shape(g.shape)
@@ -104,7 +112,7 @@ def _lower_node(g: Context, node: Node, views: dict[Node, View]) -> View:
     data = node.meta["val"]
     if data.dtype is torch.int64 and not torch.equal(data.int().long(), data):
         raise CannotLowerError(f"the constant {data.abs().max().item()} does not fit TOSA's 32-bit integers")
-    return View.dense(g.constant(g.out.encode(data), g.out))
+    return View(g.constant(g.out.encode(data).reshape(_within_rank(g.shape)), g.out), g.shape, tuple(range(data.dim())))
 
 
 def _output(g: Context, view: View, order: tuple[int, ...] | None) -> View:
@@ -112,5 +120,5 @@ def _output(g: Context, view: View, order: tuple[int, ...] | None) -> View:
     if order is None:
         plain, last = tuple(range(len(view.shape))), channels_last(len(view.shape))
         order = last if view.is_stored_as(last) and not view.is_stored_as(plain) else plain
-    value = view.exactly(g, order)
-    return View(value, view.shape, order)
+    view = view.ordered(g, order)
+    return View(g.reshape(view.value, _within_rank(view.stored_shape)), view.shape, order)

@@ -13,6 +13,8 @@ from armc.passes.graph import aten
 from armc.tosa.builder import accumulator, replaced
 from armc.tosa.ir import Encoding
 
+MAX_RANK = 6  # of TOSA's 8K level
+
 
 @lowers(aten.reshape.default)
 def reshape(g: Context, x: View, _: object) -> View:
@@ -56,7 +58,11 @@ def pad(g: Context, x: View, amounts: Sequence[int], filler: float) -> View:
 
 @lowers(aten.expand.default)
 def expand(g: Context, x: View, *_: object, **__: object) -> View:
-    x = g.converted(x).reshaped(g, (1,) * (len(g.shape) - len(x.shape)) + x.shape)
+    return expanded(g, g.converted(x))
+
+
+def expanded(g: Context, x: View) -> View:
+    x = x.reshaped(g, (1,) * (len(g.shape) - len(x.shape)) + x.shape)
     # A new axis is stored just outside the one that follows it, which keeps the channels innermost.
     order = [axis for axis in x.order if x.shape[axis] > 1]
     for axis in reversed([axis for axis, length in enumerate(x.shape) if length == 1]):

@@ -18,10 +18,9 @@ def _tensor(x: Operand) -> Tensor:
 
 
 @rewrites("aten", *{op.overloadpacket for op in BROADCASTING} - {aten.div}, aten.div.Tensor_mode, *FUNCTIONS)
-def align_operands(node: Node) -> Tensor | None:
+def align_operands(node: Any) -> Tensor | None:
     """scalars, mixed dtypes and mixed ranks -> tensors of one dtype and rank"""
-    op: Any = node.target
-    given, shape = list(arguments(node)), shape_of(node)
+    op, given, shape = node.target, list(arguments(node)), shape_of(node)
     if op is aten.where.default or (op.overloadpacket is aten.div and not _is_integer_division(node)):
         return None
     target = next(p for p in (*BROADCASTING, *FUNCTIONS) if p.overloadpacket is op.overloadpacket)
@@ -50,7 +49,7 @@ def align_operands(node: Node) -> Tensor | None:
     return result if result.shape == shape else result.expand(shape)
 
 
-def _is_integer_division(node: Node) -> bool:
+def _is_integer_division(node: Any) -> bool:
     return node.kwargs.get("rounding_mode") == "trunc" and not dtype_of(node).is_floating_point
 
 
@@ -105,6 +104,8 @@ def decompose_div(x: Operand, y: Operand, rounding_mode: str | None = None) -> T
     if rounding_mode and not torch.result_type(x, y).is_floating_point:
         if rounding_mode == "trunc":
             return None
+        if (size := int(scalar_of(y) or 0)) > 0 and size.bit_count() == 1:
+            return x.to(torch.result_type(x, y)) >> torch.full_like(y, size.bit_length() - 1)
         quotient = torch.div(x, y, rounding_mode="trunc")
         rest = x - quotient * y
         return quotient - (rest * y.sign() < 0).int()

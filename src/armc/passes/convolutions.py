@@ -13,6 +13,7 @@ from armc.passes.graph import arguments, aten, is_constant, shape_of
 from armc.passes.primitives import shrunk
 from armc.registry import decomposes, rewrites
 
+_MAX_EXTENT = 8192  # of a kernel and its padding, at TOSA's 8K level
 _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 
 
@@ -25,7 +26,8 @@ def convolutions_to_conv2d(node: Node) -> Tensor | None:
     rank, padding = weight.dim() - 2, given["padding"]
     stride, dilation = (list(given[key]) * (rank // len(given[key])) for key in ("stride", "dilation"))
     is_plain = op is aten.conv2d.default and x.dim() == 4 and is_constant(weight) and is_constant(bias)
-    if is_plain and all(len(given[key]) == 2 for key in ("stride", "padding", "dilation")):
+    is_plain = is_plain and all(len(given[key]) == 2 for key in ("stride", "padding", "dilation"))
+    if is_plain and max(*padding, *(n * step for n, step in zip(weight.shape[2:], dilation, strict=True))) <= _MAX_EXTENT:
         return None
     if not x.is_floating_point():
         raise CannotLowerError("it convolves integers; convert them to float first")
@@ -56,7 +58,16 @@ def _convolve(
         flat = weight.transpose(1, 2).flatten(1, 2)
         y = _convolve(planes.flatten(0, 1), flat, bias, stride[1:], pad[1:], dilation[1:], groups)
         return y.unflatten(0, (len(x), -1)).transpose(1, 2)
+    if max(pad) > _MAX_EXTENT:
+        x, pad = F.pad(x, (pad[1], pad[1], pad[0], pad[0])), [0, 0]
+    for dim, step in zip((2, 3), dilation, strict=True):
+        if weight.shape[dim] > 1 and weight.shape[dim] * step > _MAX_EXTENT:  # the sum of two half kernels
+            x, (first, second) = F.pad(x, (pad[1], pad[1], pad[0], pad[0])), weight.chunk(2, dim)
+            early, late = aten.slice(x, dim, 0, -second.shape[dim] * step), aten.slice(x, dim, first.shape[dim] * step)
+            geometry = stride, [0, 0], dilation, groups
+            return _convolve(early, first, bias, *geometry) + _convolve(late, second, None, *geometry)
     if is_constant(weight):
+        dilation = [step if taps > 1 else 1 for step, taps in zip(dilation, weight.shape[2:], strict=True)]
         return aten.conv2d.default(x, weight, bias, stride, pad, dilation, groups)
     # The NPU reads weights only in its own compressed form, so weights that are computed need a matrix product.
     rows = _taps(F.pad(x, (pad[1], pad[1], pad[0], pad[0])), 2, weight.shape[2], stride[0], dilation[0])
@@ -84,7 +95,8 @@ def _transposed(
     """Output q * stride + r sums x[q - j] * weight[j * stride + r]: one ordinary convolution for each phase r."""
     rank = len(stride)
     weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    channels, amounts = len(weight), []
+    channels = len(weight)
+    amounts: list[int] = []
     for axis in range(rank):
         taps = weight.movedim(2 + axis, -1)
         taps = F.pad(taps[..., None], (0, dilation[axis] - 1)).flatten(-2)[

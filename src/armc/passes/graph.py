@@ -34,7 +34,7 @@ class Symbol(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, node: Node) -> "Symbol":
-        symbol = Tensor._make_wrapper_subclass(cls, shape_of(node), dtype=dtype_of(node), device="cpu")
+        symbol = Tensor._make_wrapper_subclass(cls, shape_of(node), dtype=dtype_of(node), device=torch.device("cpu"))
         symbol.node = node
         return symbol
 
@@ -60,8 +60,10 @@ class Symbol(Tensor):
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
     name = op._opname.replace("__i", "__") if op._opname.startswith("__i") else op._opname.removesuffix("_")
-    pure = getattr(getattr(aten, name, None), op._overloadname, None)
-    return pure if pure and len(pure._schema.arguments) == len(op._schema.arguments) and pure is not op else None
+    packet: Any = getattr(aten, name, None)
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    types = [parameter.type for parameter in op._schema.arguments]
+    return next((p for p in overloads if not p._schema.is_mutable and [a.type for a in p._schema.arguments] == types), None)
 
 
 def shape_of(node: Node) -> tuple[int, ...]:

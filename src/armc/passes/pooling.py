@@ -1,7 +1,7 @@
 """Pooling and resizing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from armc.passes.graph import arguments, aten, shape_of
 from armc.passes.primitives import HUGE
 from armc.registry import rewrites
 
+_MAX_RESIZED = 16383  # the longest axis of TOSA's RESIZE
+_MAX_MATRIX = 1 << 20
 _MAX_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices)
 _UPSAMPLING = {
     aten.upsample_nearest1d: "nearest",
@@ -131,47 +133,62 @@ def decompose_adaptive_pool(node: Node) -> Any:
 
 
 @rewrites("aten", *_UPSAMPLING)
-def decompose_upsample(node: Node) -> Tensor | None:
-    """resizing -> a 2-D resize by a whole factor, or one constant matrix per axis"""
-    op: Any = node.target
-    x, rank, shape, kind = arguments(node)[0], _rank(node), shape_of(node), _UPSAMPLING[op.overloadpacket]
-    matrices = [_resize_matrix(node, axis) for axis in range(rank)]
-    size = [1, *shape[2:]][-2:]
-    resize: Callable[[Tensor, list[int]], Tensor] = aten.upsample_nearest2d.default
-    if kind == "linear":
-        resize = lambda images, size: aten.upsample_bilinear2d.default(images, size, False)  # noqa: E731
+def decompose_upsample(node: Any) -> Tensor | None:
+    """resizing -> a 2-D resize by a whole factor, constant indexing, or one constant matrix per axis"""
+    op, x, rank, shape = node.target, arguments(node)[0], _rank(node), shape_of(node)
+    kind = _UPSAMPLING[op.overloadpacket]
+    # Resizing a ramp shows where each output is taken from.
+    ramps = [torch.arange(length, dtype=torch.float64)[None] for length in x.shape[2:]]
+    sources = [_along_axis(node, axis, ramp)[0] for axis, ramp in enumerate(ramps)]
 
-    def is_plain(matrix: Tensor) -> bool:
-        new, old = matrix.shape
-        plain = resize(torch.eye(old)[None, :, None], [1, new])[0, :, 0].t()
-        return (
-            new % old == 0
-            and new // old <= (6 if kind == "linear" else 256)
-            and torch.allclose(plain, matrix, atol=1e-4)
-        )
+    def is_plain(ramp: Tensor, source: Tensor) -> bool:
+        factor, excess = divmod(len(source), ramp.numel())
+        if excess or factor > (6 if kind == "linear" else 256):
+            return False
+        return torch.allclose(_resize(ramp[None, None], [1, factor], kind).flatten(), source, rtol=0, atol=1e-4)
 
-    if x.shape == shape and all(torch.equal(matrix, torch.eye(len(matrix))) for matrix in matrices):
-        return x
-    if kind != "other" and rank < 3 and x.is_floating_point() and all(map(is_plain, matrices)):
-        if op in (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default) and not any(node.args[2:]):
+    if kind != "other" and rank < 3 and x.is_floating_point() and all(map(is_plain, ramps, sources)):
+        is_primitive = op in (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
+        if is_primitive and not any(node.args[2:]) and x.shape != shape and max(shape[2:]) <= _MAX_RESIZED:
             return None
-        return resize(_as_images(x, rank), size).reshape(shape)
-    for axis, matrix in enumerate(matrices):
-        x = _apply_matrix(x, 2 + axis, matrix)
+        factors = [1, *(new // old for new, old in zip(shape[2:], x.shape[2:], strict=True))][-2:]
+        return _resize(_as_images(x, rank), factors, kind).reshape(shape)
+    for axis, source in enumerate(sources):
+        dim, below = 2 + axis, source.long()
+        if kind == "nearest":
+            x = x.index_select(dim, below)
+        elif kind == "other" or x.shape[dim] * len(source) <= _MAX_MATRIX:
+            x = _apply_matrix(x, dim, _along_axis(node, axis, torch.eye(x.shape[dim])).t())
+        else:
+            share, above = source.frac().float().reshape(-1, *[1] * (rank - 1 - axis)), source.ceil().long()
+            x = x.index_select(dim, below) * (1 - share) + x.index_select(dim, above.clamp(max=x.shape[dim] - 1)) * share
     return x
 
 
-def _resize_matrix(node: Node, axis: int) -> Tensor:
-    """Resizing is linear and separable, so its effect on an identity matrix says all about one axis."""
-    (x, size, *rest), rank = arguments(node), _rank(node)
-    length = x.shape[2 + axis]
+def _resize(x: Tensor, factors: list[int], kind: str) -> Tensor:
+    size = [length * factor for length, factor in zip(x.shape[2:], factors, strict=True)]
+    if factors == [1, 1]:
+        return x
+    if max(size) <= _MAX_RESIZED:
+        return aten.upsample_bilinear2d(x, size, False) if kind == "linear" else aten.upsample_nearest2d(x, size)
+    axis = size.index(max(size))
+    dim, half, factor = 2 + axis, x.shape[2 + axis] // 2, factors[axis]
+    first, second = (_resize(aten.slice(x, dim, *ends), factors, kind) for ends in ((0, half + 1), (half - 1, None)))
+    return torch.cat([aten.slice(first, dim, 0, -factor), aten.slice(second, dim, factor)], dim)  # without the overlap
+
+
+def _along_axis(node: Any, axis: int, rows: Tensor) -> Tensor:
+    """Resizing is separable: this is what it does to each row, if that lies along one axis."""
+    (_, size, *rest), rank = arguments(node), _rank(node)
 
     def only_axis(setting: Any, neutral: float) -> Any:
         return [setting[index] if index == axis else neutral for index in range(rank)]
 
-    if node.target._overloadname == "vec":  # type: ignore[union-attr]
+    if node.target._overloadname == "vec":
         settings = [size and only_axis(size, 1), *rest[:-1], rest[-1] and only_axis(rest[-1], 1.0)]
     else:
         settings = [only_axis(size, 1), *rest[:-rank], *only_axis(rest[-rank:], 1.0)]
-    identity = torch.eye(length).reshape(1, length, *only_axis([length] * rank, 1))
-    return node.target(identity, *settings).reshape(length, -1).t()  # type: ignore[operator]
+    # Positions are rounded as for the model's own dtype.
+    images = rows.reshape(1, len(rows), *only_axis([-1] * rank, 1))
+    is_nearest = _UPSAMPLING[node.target.overloadpacket] == "nearest"
+    return node.target(images.float() if is_nearest else images, *settings).reshape(len(rows), -1).to(rows.dtype)

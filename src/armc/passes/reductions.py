@@ -33,7 +33,8 @@ def _reversed_order(x: Tensor) -> Tensor:
 @rewrites("aten", aten.sum, aten.amax, aten.argmax)
 def simplify_reductions(node: Node) -> Tensor | None:
     """sum, amax, argmax -> the same with explicit axes that it keeps"""
-    x, dims, keepdim = (*arguments(node), None, False)[:3]
+    x, *rest = arguments(node)
+    dims, keepdim = [*rest, None, False][:2]
     shape, axes = shape_of(node), [dim for dim in _dims(x, dims) if x.shape[dim] > 1]
     if node.target is aten.argmax.default:
         if not axes:
@@ -138,7 +139,7 @@ def decompose_var(node: Node) -> Any:
     op: Any = node.target
     given = dict(zip((parameter.name for parameter in op._schema.arguments), arguments(node), strict=False))
     x, dims, keepdim = given["self"], given.get("dim"), given.get("keepdim", node.kwargs.get("keepdim", False))
-    correction = given.get("unbiased", node.kwargs.get("correction", 1))
+    correction: Any = given.get("unbiased", node.kwargs.get("correction", 1))
     axes = _dims(x, dims)
     mean = x.mean(axes, True)
     deviation = x - mean

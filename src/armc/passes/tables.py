@@ -66,17 +66,19 @@ def _chain(end: Node) -> tuple[Node, list[Node]] | None:
         steps.append(latest)
         frontier = frontier - {latest} | set(_variables(latest))
         (root, *others) = frontier
-        if not others and is_float(root) and not is_constant(root) and shape_of(root) == shape_of(end):
+        # A table is sampled at the input's steps, none of which need be exactly the number that it is compared with.
+        is_matched = latest.target is aten.eq.Tensor and any(map(scalar_of, latest.args))
+        if not (others or is_matched or is_constant(root)) and is_float(root) and shape_of(root) == shape_of(end):
             best = root, steps[::-1]
 
 
-def _formula(root: Node, steps: list[Node]) -> Formula:
+def _formula(root: Node, steps: list[Any]) -> Formula:
     formula: list[tuple[str, tuple[Any, ...]]] = []
     numbers = {root: 0}
     for step in steps:
         if step.target is lookup:
-            start, source = len(formula), numbers[step.args[0]]  # type: ignore[index]
-            for name, args in step.args[1]:  # type: ignore[union-attr, misc]
+            start, source = len(formula), numbers[step.args[0]]
+            for name, args in step.args[1]:
                 moved = (
                     ("step", start + a[1] if a[1] else source) if isinstance(a, tuple) and a[0] == "step" else a
                     for a in args
@@ -88,7 +90,7 @@ def _formula(root: Node, steps: list[Node]) -> Formula:
                 for a in step.args
             ]
             casts = [is_float(step)] if step.target is aten._to_copy.default else []
-            formula.append((step.target._opname, (*operands, *casts)))  # type: ignore[union-attr]
+            formula.append((step.target._opname, (*operands, *casts)))
         numbers[step] = len(formula)
     return tuple(formula)
 
@@ -118,8 +120,8 @@ def _ends_in_float(node: Node, root: Node, known: dict[Node, bool]) -> bool:
     return is_float(node) or all(_is_function_of(u, root, known) and _ends_in_float(u, root, known) for u in node.users)
 
 
-def formula_of(node: Node) -> Formula | None:
+def formula_of(node: Any) -> Formula | None:
     """What a node computes, if it is lowered to a table."""
     if node.target is lookup:
-        return node.args[1]  # type: ignore[return-value]
-    return _formula(node.args[0], [node]) if node.target in FUNCTIONS and is_float(node) else None  # type: ignore[arg-type]
+        return node.args[1]
+    return _formula(node.args[0], [node]) if node.target in FUNCTIONS and is_float(node) else None

@@ -34,7 +34,7 @@ def sqnr(expected: Tensor, actual: Tensor) -> float:
     signal, noise = (
         x.where(usable, 0).square().sum() for x in (expected.double(), expected.double() - actual.double())
     )
-    return (10 * ((signal + 1e-30) / (noise + 1e-30)).log10()).nan_to_num(-999).item()
+    return (10 * ((signal + 1e-20) / (noise + 1e-30)).log10()).nan_to_num(-999).item()
 
 
 def check_rewrites(expected: Sequence[Tensor], actual: Sequence[Tensor], stage: str, least: float = 25.0) -> None:

@@ -205,7 +205,7 @@ class Executor:
 
     def trace(self, inputs: Sequence[Tensor], wanted: Collection[Value]) -> dict[Value, Tensor]:
         """The elements of every value in `wanted`."""
-        live = dict(zip(self.graph.inputs, inputs, strict=True))
+        live = {value: x.reshape(value.shape) for value, x in zip(self.graph.inputs, inputs, strict=True)}
         # NNPACK's Winograd convolution is not exact.
         with torch.no_grad(), torch.backends.nnpack.flags(enabled=False):
             for value in self.operators:

@@ -88,7 +88,7 @@ def serialize(graph: Graph) -> Serialized:
         is_tensor = isinstance(data, torch.Tensor)
         array = data.contiguous().numpy() if isinstance(data, torch.Tensor) else np.array(data, np.int64)
         dtype = _DTYPES[data.dtype] if isinstance(data, torch.Tensor) else ts.DType.SHAPE
-        key = (is_tensor, array.dtype, array.shape, hashlib.sha1(array).digest())
+        key = (is_tensor, array.dtype, array.shape, hashlib.sha1(array.data).digest())
         if key not in constants:
             constants[key] = f"c{len(constants)}"
             serializer.addConst(list(array.shape), dtype, array, constants[key])

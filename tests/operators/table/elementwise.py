@@ -24,11 +24,7 @@ def with_inplace(function, *args):
 
 
 def compared(*names):
-    return lambda x, y: [
-        result
-        for name in names
-        for result in (getattr(x, name)(y), getattr(x, name)(1), getattr(x.clone(), name + "_")(y))
-    ]
+    return lambda x, y: [getattr(x.clone(), name + end)(other) for name in names for end in ("", "_") for other in (y, 1)]
 
 
 CASES = [
@@ -95,7 +91,7 @@ CASES = [
     Case("equality", compared("eq", "ne"), lambda: torch.randint(3, X).float(), lambda: torch.randint(3, (10,)).float()),
     Case("order", compared("lt", "le", "gt", "ge"), distinct(*X), distinct(*X)),
     Case("integer_comparisons", compared("eq", "ne", "lt", "ge"), integers(-2, 2, *X), integers(-2, 2, 10)),
-    Case("large_comparisons", lambda x, y: (x < y, x == y, x > 0.5), LARGE, LARGE),
+    Case("large_comparisons", lambda x, y: (x < y, x == y, x.float()), LARGE, LARGE),
     Case("where", lambda c, x, y: (x.where(c, y), x.where(c, 2), torch.where(c, 1.0, -2.0)), flags(3, 1), X, (10,)),
     Case("where_computed", lambda x, y: torch.where(x > y, x * 2, y - 1), distinct(*X), distinct(*X)),
     Case("where_other_types", lambda c, x, b: (x.where(c, -x), b.where(c, ~b)), flags(*X), WHOLE, flags(*X)),

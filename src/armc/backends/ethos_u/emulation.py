@@ -25,9 +25,9 @@ def _interleave(g: NpuRewriter, phases: list[list[Value]]) -> Value:
 
 @rewrites("npu", "RESIZE")
 def repeat_pixels(g: NpuRewriter, value: Value) -> Value | None:
-    """nearest RESIZE by other factors than 2, 4 or 8 -> copies"""
+    """nearest RESIZE of a batch, or by other factors than 2, 4 or 8 -> copies"""
     rows, columns = _factors(value)
-    if value.attrs["mode"] != "NEAREST" or rows == columns in (2, 4, 8):
+    if value.attrs["mode"] != "NEAREST" or (rows == columns in (2, 4, 8) and value.shape[0] == 1):
         return None
     return g.concat([g.concat([value.inputs[0]] * columns, 3)] * rows, 2)
 
@@ -82,18 +82,14 @@ def reduce_by_halves(g: NpuRewriter, value: Value) -> Value | None:
 
 
 @rewrites("npu", "ARGMAX")
-def argmax_by_ranks(g: NpuRewriter, value: Value) -> Value | None:
+def argmax_by_ranks(g: NpuRewriter, value: Value) -> Value:
     """ARGMAX -> the first position that holds the maximum"""
     (x,), axis = value.inputs, value.attrs["axis"]
     length = x.shape[axis]
-    if length > 32767:
-        return None
+    rank = Encoding(torch.int16) if length <= 32767 else INT32
     hits = g.cast(g.elementwise("EQUAL", g.widen(x), g.widen(g.reduce("REDUCE_MAX", x, axis))), torch.int8)
-    countdown = torch.arange(length - 1, -1, -1, dtype=torch.int16).reshape(replaced([1] * len(x.shape), axis, length))
-    short = Encoding(torch.int16)
-    ranks = g.rescale(
-        g.elementwise("MUL", g.widen(g.rescale(hits, 1, short)), g.widen(g.constant(countdown))), 1, short
-    )
+    countdown = torch.arange(length - 1, -1, -1, dtype=rank.dtype).reshape(replaced([1] * len(x.shape), axis, length))
+    ranks = g.requantize(g.elementwise("MUL", g.widen(g.rescale(hits, 1, rank)), g.widen(g.constant(countdown))), rank)
     return g.elementwise("SUB", length - 1, g.widen(g.reduce("REDUCE_MAX", ranks, axis)))
 
 

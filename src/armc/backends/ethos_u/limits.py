@@ -1,6 +1,10 @@
 """What is left after the NPU passes that a target cannot run, or that Vela would get wrong."""
 
+import math
+from dataclasses import replace
+
 import torch
+import torch.nn.functional as F
 
 from armc.backends.ethos_u.emulation import MAX_GATHERED
 from armc.backends.ethos_u.rewriter import NpuRewriter
@@ -8,15 +12,14 @@ from armc.backends.ethos_u.targets import Target
 from armc.errors import Refusal
 from armc.registry import rewrites
 from armc.tosa.builder import replaced
+from armc.tosa.convolution import CONVOLUTIONS, Convolution
 from armc.tosa.ir import Graph, Value
 
-_MAX_CHANNELS = 65536
+_MAX_LENGTH = 65536  # of an axis, which the NPU holds in 16 bits
 _ONLY_U85 = "use an Ethos-U85 or --cpu-fallback"
-_U55_LACKS = {
-    "INTDIV": f"the NPU has no divider; divide as floats, or {_ONLY_U85}",
-    "BITWISE_AND": f"the NPU has no bitwise operators; {_ONLY_U85}",
-    "BITWISE_OR": f"the NPU has no bitwise operators; {_ONLY_U85}",
-    "BITWISE_XOR": f"the NPU has no bitwise operators; {_ONLY_U85}",
+U55_LACKS = {
+    "INTDIV": "the NPU has no divider; enable the pass long-division",
+    **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"), "the NPU has no bitwise logic; enable the pass bitwise-by-fields"),
 }
 
 
@@ -39,14 +42,41 @@ def pad_by_concat(g: NpuRewriter, value: Value) -> Value | None:
     return x
 
 
+@rewrites("npu", "RESCALE")
+def split_channels(g: NpuRewriter, value: Value) -> Value | None:
+    """a convolution with over 65536 channels -> several, or one with part of the channels along the width"""
+    if (found := Convolution.match(value)) is None:
+        return None
+    layer, x = found
+    if (outputs := value.shape[3]) > _MAX_LENGTH:
+        parts = [(start, min(_MAX_LENGTH, outputs - start)) for start in range(0, outputs, _MAX_LENGTH)]
+        inputs = [g.narrow(x, 3, *part) if layer.depthwise else x for part in parts]
+        layers = [layer.channels(slice(start, start + count)) for start, count in parts]
+        return g.concat([part.build(g, source) for part, source in zip(layers, inputs, strict=True)], 3)
+    if x.shape[3] <= _MAX_LENGTH or not layer.is_pointwise:
+        return None
+    taps = math.ceil(x.shape[3] / _MAX_LENGTH)
+    extra = -x.shape[3] % taps
+    weight = F.pad(layer.weight, (0, extra)).reshape(outputs, 1, taps, -1)
+    return replace(layer, weight=weight).build(g, g.reshape(g.pad(x, 3, 0, extra), (1, -1, *weight.shape[2:])))
+
+
+@rewrites("npu", "TRANSPOSE")
+def split_transposes(g: NpuRewriter, value: Value) -> Value | None:
+    """TRANSPOSE with an axis longer than 65536 -> one for each half"""
+    (x,), perms, length = value.inputs, value.attrs["perms"], max(value.shape)
+    if length <= _MAX_LENGTH:
+        return None
+    axis, half = x.shape.index(length), length // 2
+    halves = g.narrow(x, axis, 0, half), g.narrow(x, axis, half, length - half)
+    return g.concat([g.transpose(part, perms) for part in halves], perms.index(axis))
+
+
 def _reason(value: Value, target: Target) -> str | None:
     if _loses_zero_point(value):
         return "Vela would miscompile this padding; enable the pass pad-by-concat"
-    if (
-        value.op in ("CONV2D", "DEPTHWISE_CONV2D")
-        and (channels := max(value.shape[3], value.inputs[0].shape[3])) > _MAX_CHANNELS
-    ):
-        return f"it has {channels} channels and the NPU takes {_MAX_CHANNELS}; split the layer"
+    if value.op in CONVOLUTIONS and (channels := max(value.shape[3], value.inputs[0].shape[3])) > _MAX_LENGTH:
+        return f"it has {channels} channels and the NPU takes {_MAX_LENGTH}; split the layer"
     if target.family == "u85":
         return None
     if value.op == "GATHER":
@@ -56,7 +86,7 @@ def _reason(value: Value, target: Target) -> str | None:
         return f"the NPU multiplies only 8-bit matrices; give its inputs 8 bits, or {_ONLY_U85}"
     if value.dtype is torch.bool:
         return "the NPU has no bool; enable the pass bools-to-integers"
-    return _U55_LACKS.get(value.op)
+    return U55_LACKS.get(value.op)
 
 
 def refusals(graph: Graph, target: Target) -> list[Refusal]:
