@@ -11,7 +11,7 @@ from armc.lowering.view import View
 from armc.passes.graph import aten, dtype_of, is_float, scalar_of
 from armc.tosa.ir import INT32, Encoding, Value
 
-_NAMES: dict[object, str] = {
+NAMES: dict[object, str] = {
     aten.add.Tensor: "ADD",
     aten.sub.Tensor: "SUB",
     aten.mul.Tensor: "MUL",
@@ -41,9 +41,9 @@ def _aligned(g: Context, *operands: View) -> tuple[list[Value], View]:
     return g.aligned(*operands)
 
 
-@lowers(*_NAMES)
+@lowers(*NAMES)
 def binary(g: Context, *operands: View, **options: object) -> View:
-    op, node = _NAMES[g.node.target], g.node
+    op, node = NAMES[g.node.target], g.node
     if options not in ({}, {"rounding_mode": "trunc"}) or not all(isinstance(x, View) for x in operands):
         raise CannotLowerError("its operands are not plain tensors; enable the pass align-operands")
     is_quantized = is_float(node.all_input_nodes[0]) and any(x.encoding.scale for x in operands)
@@ -113,7 +113,7 @@ def cast(g: Context, x: View, dtype: torch.dtype) -> View:
         value = _truncated(g, value)
     elif value.dtype is torch.bool:
         value = g.cast(value, torch.int8)
-    elif torch.promote_types(dtype_of(g.node.all_input_nodes[0]), dtype) is not dtype:
+    elif not dtype.is_floating_point and torch.promote_types(dtype_of(g.node.all_input_nodes[0]), dtype) is not dtype:
         return g.result(wrapped(g, g.widen(value)), x)
     if out.dtype.is_floating_point:
         return g.result(g.cast(value if value.dtype.is_floating_point else g.widen(value), out.dtype), x)

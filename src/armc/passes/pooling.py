@@ -185,10 +185,11 @@ def _along_axis(node: Any, axis: int, rows: Tensor) -> Tensor:
         return [setting[index] if index == axis else neutral for index in range(rank)]
 
     if node.target._overloadname == "vec":
-        settings = [size and only_axis(size, 1), *rest[:-1], rest[-1] and only_axis(rest[-1], 1.0)]
+        settings = [size and only_axis(size, 2), *rest[:-1], rest[-1] and only_axis(rest[-1], 1.0)]
     else:
-        settings = [only_axis(size, 1), *rest[:-rank], *only_axis(rest[-rank:], 1.0)]
-    # Positions are rounded as for the model's own dtype.
-    images = rows.reshape(1, len(rows), *only_axis([-1] * rank, 1))
-    is_nearest = _UPSAMPLING[node.target.overloadpacket] == "nearest"
-    return node.target(images.float() if is_nearest else images, *settings).reshape(len(rows), -1).to(rows.dtype)
+        settings = [only_axis(size, 2), *rest[:-rank], *only_axis(rest[-rank:], 1.0)]
+    # The other axes have two elements, because torch's antialiasing goes wrong with one.
+    images = rows.reshape(1, len(rows), *only_axis([-1] * rank, 1)).expand(-1, -1, *only_axis([-1] * rank, 2))
+    is_nearest = _UPSAMPLING[node.target.overloadpacket] == "nearest"  # its ties must fall as they do in float32
+    resized = node.target(images.float() if is_nearest else images, *settings)
+    return resized[0, :, *only_axis([slice(None)] * rank, 0)].to(rows.dtype)

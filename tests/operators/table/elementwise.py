@@ -104,7 +104,7 @@ CASES = [
     Case("casts", lambda x, b: (x.float(), x.long(), x.bool(), b.int(), b.to(torch.int8), x.type_as(b)), WHOLE, flags(*X)),
     Case("float_to_integer", lambda x: (x.int(), x.long(), x.bool()), distinct(*X)),
     Case("to_device", lambda x: x.to("cpu", torch.int32).to(device=x.device, dtype=torch.float32), distinct(*X)),
-    Case("other_floats", lambda x: (x.double() * 2).half().float(), X, slack=0, only=("int", "fp16", "u85")),
+    Case("other_floats", lambda x: (x.double().exp() * 2).float(), X),
     Case("narrowing_casts", lambda x: (x.to(torch.int8), x.to(torch.uint8), x.to(torch.int16)), LARGE),
     Case("narrow_arithmetic", lambda x, y: (x + y, x * 3, -y, x.maximum(y), y.abs(), x >> 1), BYTES, integers(-128, 127, 5, dtype=torch.int8)),
     Case("uint8_arithmetic", lambda x, y: (x + y, x - y, x > y, x // 2, x & 15, ~x, x.amin(1)), BYTES, BYTES),

@@ -16,6 +16,8 @@ def bools_to_integers(g: NpuRewriter, value: Value) -> Value | None:
     for x in value.inputs:
         if x.op == "INPUT" and x.dtype is torch.bool:
             x.encoding = _FLAG
+    if any(x.dtype is torch.bool for x in value.inputs):  # another pass has just made it; the next sweep converts it
+        return None
     if value.op == "SELECT":
         return _select(g, *value.inputs)
     if value.op == "CAST" and value.inputs[0].dtype is value.dtype is torch.int8:

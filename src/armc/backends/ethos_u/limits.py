@@ -17,9 +17,13 @@ from armc.tosa.ir import Graph, Value
 
 _MAX_LENGTH = 65536  # of an axis, which the NPU holds in 16 bits
 _ONLY_U85 = "use an Ethos-U85 or --cpu-fallback"
+_ON_BOOLS = ("EQUAL", "GREATER", "GREATER_EQUAL", "SELECT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGICAL_XOR")
+# What the U55 and U65 lack, and the pass that makes up for it.
 U55_LACKS = {
-    "INTDIV": "the NPU has no divider; enable the pass long-division",
-    **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"), "the NPU has no bitwise logic; enable the pass bitwise-by-fields"),
+    "INTDIV": ("divider", "long-division"),
+    "GATHER": ("gather", "gather-by-arithmetic"),
+    **dict.fromkeys(("BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"), ("bitwise logic", "bitwise-by-fields")),
+    **dict.fromkeys(_ON_BOOLS, ("bool", "bools-to-integers")),
 }
 
 
@@ -79,14 +83,13 @@ def _reason(value: Value, target: Target) -> str | None:
         return f"it has {channels} channels and the NPU takes {_MAX_LENGTH}; split the layer"
     if target.family == "u85":
         return None
-    if value.op == "GATHER":
-        rows = value.inputs[0].shape[1]
+    if value.op == "GATHER" and (rows := value.inputs[0].shape[1]) > MAX_GATHERED:
         return f"the NPU has no gather, and emulates it for up to {MAX_GATHERED} rows, not {rows}; {_ONLY_U85}"
     if value.op == "MATMUL" and value.inputs[0].dtype is not torch.int8:
         return f"the NPU multiplies only 8-bit matrices; give its inputs 8 bits, or {_ONLY_U85}"
-    if value.dtype is torch.bool:
-        return "the NPU has no bool; enable the pass bools-to-integers"
-    return U55_LACKS.get(value.op)
+    if lack := U55_LACKS.get("SELECT" if value.dtype is torch.bool else value.op):
+        return f"the NPU has no {lack[0]}; enable the pass {lack[1]}"
+    return None
 
 
 def refusals(graph: Graph, target: Target) -> list[Refusal]:
