@@ -15,7 +15,7 @@ from armc.artifacts.tensors import decode, encode
 from armc.backends.ethos_u.vela import Vela
 from armc.errors import UnsupportedError
 from armc.pipeline import stages
-from armc.pipeline.runner import Runner
+from armc.pipeline.runner import Runner, on_executor
 
 from .reference import ReferenceModel
 
@@ -66,9 +66,8 @@ class Harness(contextlib.ExitStack):
         build = self.compile(case, variant, **options)
         assert len(build.tosa) == 1 and not build.manifest.cpu_ops
         assert (build.pte is not None) == variant.startswith("u")
-        runner, rounded = Runner(build), [_as_stored(sample, build) for sample in case.samples]
+        runner, rounded = Runner(build, self._cross_checked), [_as_stored(sample, build) for sample in case.samples]
         calls = [runner(*(x.numpy() for x in tree_leaves(sample))) for sample in case.samples]
-        self.compare_with_reference(build, runner, case.samples[0])
         least = VARIANTS[variant].least_sqnr - case.slack * (variant != "fp")
         for index, (*answers, results) in enumerate(
             zip(case.eager(case.samples), case.eager(rounded), zip(*calls, strict=True), strict=True)
@@ -80,18 +79,21 @@ class Harness(contextlib.ExitStack):
             assert reached >= (math.inf if is_exact else least), f"output {index} has {reached:.1f} dB"
         return build
 
-    def compare_with_reference(self, build, runner, sample):
-        names, (executor,) = (spec.name for spec in build.manifest.inputs), runner.executors
-        tensors = runner.state | {name: x.numpy() for name, x in zip(names, tree_leaves(sample), strict=True)}
-        inputs = [
-            torch.from_numpy(encode(tensors[spec.name], spec)).to(value.dtype)
-            for spec, value in zip(build.manifest.partitions[0].inputs, executor.graph.inputs, strict=True)
-        ]
-        theirs = self.reference.run(build.tosa[0], [x.numpy() for x in inputs])
-        for ours, array in zip(executor(*inputs), theirs, strict=True):
-            reached = sqnr(torch.from_numpy(np.array(array)).reshape(ours.shape), ours)
-            least = {torch.float32: 80, torch.float16: 45}.get(ours.dtype, math.inf)
-            assert reached >= least, f"the executor is at {reached:.1f} dB of the reference model"
+    def _cross_checked(self, tosa):
+        """The executor, with its first result held against the reference model's."""
+        executor, checked = on_executor(tosa), []
+
+        def run(inputs):
+            results = executor(inputs)
+            if not checked:
+                checked.append(True)
+                for ours, theirs in zip(results, self.reference.run(tosa, list(inputs)), strict=True):
+                    reached = sqnr(torch.tensor(theirs).reshape(ours.shape), torch.tensor(ours))
+                    least = {"float32": 80, "float16": 45}.get(ours.dtype.name, math.inf)
+                    assert reached >= least, f"the executor is at {reached:.1f} dB of the reference model"
+            return results
+
+        return run
 
 
 def _as_stored(sample, build):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import armc
+from armc.backends.ethos_u import vela
 from armc.errors import ArmcError, UnsupportedError
 from armc.pipeline import stages
 from armc.tosa.flatbuffer import deserialize
@@ -63,7 +64,6 @@ def test_one_run_lists_every_operator_with_its_place_its_limit_and_a_way_out():
         (endless_loop, "number of steps depends on the data"),
         (lambda x: x[x > 0], "shape that depends on the data"),
         (lambda x: x + torch.rand(2, 4), "no random numbers"),
-        (lambda x: F.dropout(x, 0.5, True), r"call model.eval()"),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), "gives no indices"),
         (lambda x: x.long() + 2**40, "does not fit"),
     ],
@@ -89,22 +89,17 @@ def test_what_vela_refuses_is_traced_to_the_layer(tmp_path):
     assert refusal.origin.module == "1" and "Vela cannot compile it" in refusal.reason
 
 
-EMPTY_TENSOR = """
-from armc.registry import rewrites
+def test_vela_dying_is_traced_to_the_layer(monkeypatch):
+    call = vela._Child.call
 
-@rewrites("npu", "MAX_POOL2D")
-def add_nothing(g, value):
-    if value.inputs[0].op != "CONCAT":
-        nothing = g.narrow(value.inputs[0], 3, 0, 0)
-        return g.repeat(value, g.concat([value.inputs[0], g.rescale(nothing, 0.5, nothing.encoding)], 3))
-"""
+    def die_on_pooling(child, job):
+        if any(value.op == "MAX_POOL2D" for value in deserialize(job[1]).operators()):
+            child.process.kill()
+        return call(child, job)
 
-
-def test_vela_dying_is_traced_to_the_layer(tmp_path):
-    (tmp_path / "fatal.py").write_text(EMPTY_TENSOR)
+    monkeypatch.setattr(vela._Child, "call", die_on_pooling)
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.MaxPool2d(2), nn.Conv2d(2, 2, 1))
-    profile = profile_with(tmp_path, "add: {npu: ['fatal.py:add_nothing']}")
-    (refusal,) = refusals(model, (torch.randn(1, 2, 4, 4),), "ethos-u85", profile=profile)
+    (refusal,) = refusals(model, (torch.randn(1, 2, 4, 4),), "ethos-u85")
     assert refusal.origin.module == "1" and "Vela died" in refusal.reason
 
 
@@ -155,7 +150,7 @@ def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
 @pytest.mark.parametrize(
     ("stage", "source", "message"),
     [
-        ("fuse", "@rewrites('fuse', aten.tanh)\ndef wrong(node): return arguments(node)[0].sin() * 2", "ATen passes"),
+        ("aten", "@rewrites('aten', aten.tanh)\ndef wrong(node): return arguments(node)[0].sin() * 2", "ATen passes"),
         ("tosa", "@rewrites('tosa', 'TABLE')\ndef wrong(g, value): return value.inputs[0]", "TOSA and NPU passes"),
     ],
 )

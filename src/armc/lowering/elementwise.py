@@ -131,5 +131,7 @@ def _truncated(g: Context, x: Value) -> Value:
     g.slack[g.node] = 1
     bits = max(0, min(12, 28 - math.ceil(math.log2(x.encoding.step * 2 ** (8 * x.dtype.itemsize)))))
     fine = g.rescale(x, x.encoding.step * 2**bits, INT32)
-    bias = g.elementwise("MUL", g.clamp(fine, -1, 0), 1 - 2**bits)
+    # A whole number is stored up to half a step short of itself, and must not drop to the next one.
+    reach = min(math.ceil(x.encoding.step / 2 * 2**bits), (2**bits - 1) // 2)
+    bias = g.elementwise("ADD", g.elementwise("MUL", g.clamp(fine, -1, 0), 1 - 2**bits + 2 * reach), reach)
     return g.elementwise("ARITHMETIC_RIGHT_SHIFT", g.elementwise("ADD", fine, bias), bits)

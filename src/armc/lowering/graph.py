@@ -58,6 +58,7 @@ def _lower(
 ) -> Lowered:
     g, refusals = Context(dtype), []
     views: dict[Node, View] = {}
+    stranded: list[View] = []  # what only refused operators read must still meet the target's limits
     order_of = dict(zip(inputs_of(graph), orders, strict=True))
     for node in graph.nodes:
         if node.op == "output":
@@ -66,6 +67,7 @@ def _lower(
         try:
             views[node] = _input(g, order_of[node]) if node in order_of else _lower_node(g, node, views)
         except CannotLowerError as error:
+            stranded += [views[x] for x in node.all_input_nodes if x in views]
             if all(isinstance(operand.meta["val"], torch.Tensor) for operand in node.all_input_nodes):
                 refusals.append(Refusal(g.origin, node.meta.get("refusal", str(error))))
             if isinstance(node.meta["val"], torch.Tensor):  # go on, to find every refusal in one run
@@ -81,7 +83,7 @@ def _lower(
     for index, node in enumerate(outputs_of(graph)):
         g.origin = origin_of(node)
         outputs.append(_output(g, views[node], fixed.get(index)))
-    tosa = ir.Graph([view.value for view in inputs], [view.value for view in outputs])
+    tosa = ir.Graph([view.value for view in inputs], [view.value for view in (*outputs, *stranded)])
     return Lowered(tosa, inputs, outputs, views, g.slack, refusals)
 
 

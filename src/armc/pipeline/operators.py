@@ -26,10 +26,10 @@ class OperatorRow:
 
 
 def operator_table(target: Target, profile: Profile) -> list[OperatorRow]:
-    """An operator's row is that of its lowering rule, or else of the pass that names it and the fewest others."""
+    """An operator's row is that of its lowering rule, or else of the most specific pass that names it."""
     enabled, profiles = profile.entries(), (profile, load_profile(target.default_profile))
     passes = [rule for source in profiles for rule in (*source.passes("aten"), *source.passes("fuse"))]
-    passes.sort(key=lambda rule: (rule.name not in enabled, len(rule.operators)))
+    passes.sort(key=lambda rule: (rule.name not in enabled, "decompose" not in rule.name, len(rule.operators)))
     rows = [_lowered(op, target, profile) for op in RULES if hasattr(op, "overloadpacket")]
     rows += [row for rule in passes for row in _rewritten(rule, rule.name in enabled)]
     return sorted({row.name: row for row in reversed(rows)}.values(), key=lambda row: (row.family, row.name))
@@ -49,7 +49,7 @@ def _lowered(op: Any, target: Target, profile: Profile) -> OperatorRow:
     if target.family in ("u55", "u65") and (lack := U55_LACKS.get(_TOSA_NAMES.get(op, ""))):
         supported = lack[1] in profile.entries()
         how = f"the NPU has no {lack[0]}; {'emulated by' if supported else 'enable'} the pass {lack[1]}"
-    name = "div (integers)" if op is aten.div.Tensor_mode else _name(op)
+    name = {aten.div.Tensor_mode: "div (integers)", aten._to_copy.default: "casts"}.get(op, _name(op))
     return OperatorRow(name, _family(RULES[op]), supported, how)
 
 

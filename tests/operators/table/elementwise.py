@@ -103,6 +103,7 @@ CASES = [
     Case("not_finite", lambda x: (x.log().isnan(), (1 / x.relu()).isinf()), X, only=("fp", "fp16")),
     Case("casts", lambda x, b: (x.float(), x.long(), x.bool(), b.int(), b.to(torch.int8), x.type_as(b)), WHOLE, flags(*X)),
     Case("float_to_integer", lambda x: (x.int(), x.long(), x.bool()), distinct(*X)),
+    Case("whole_float_to_integer", lambda x: (x.floor().long(), (x * 2).ceil().int()), distinct(*X)),
     Case("to_device", lambda x: x.to("cpu", torch.int32).to(device=x.device, dtype=torch.float32), distinct(*X)),
     Case("other_floats", lambda x: (x.double().exp() * 2).float(), X),
     Case("narrowing_casts", lambda x: (x.to(torch.int8), x.to(torch.uint8), x.to(torch.int16)), LARGE),
