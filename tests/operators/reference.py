@@ -12,7 +12,9 @@ class ReferenceModel:
     def run(self, tosa, inputs):
         if self.child is None:
             command = [sys.executable, "-P", __file__]
-            self.child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            self.child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            )
         try:
             pickle.dump((tosa, inputs), self.child.stdin)
             self.child.stdin.flush()

@@ -39,7 +39,9 @@ def applied(build):
 
 
 @pytest.mark.parametrize(
-    "x", [fixed(7, 5), fixed(*X).double(), fixed(*X).half(), torch.empty(3, 5, device="meta")], ids=["batch", "float64", "float16", "meta"]
+    "x",
+    [fixed(7, 5), fixed(*X).double(), fixed(*X).half(), torch.empty(3, 5, device="meta")],
+    ids=["batch", "float64", "float16", "meta"],
 )
 def test_leaky_relu_follows_the_running_tensor(x):
     traced = make_fx(lambda x: decompose_leaky_relu.function(x, 0.25))(fixed(*X))

@@ -49,7 +49,11 @@ def profile_with(folder, text):
 def test_one_run_lists_every_operator_with_its_place_its_limit_and_a_way_out():
     ids = (torch.tensor([1, 5]),)
     found = {refusal.origin.operator: refusal for refusal in refusals(Unsupported(), ids, "ethos-u55")}
-    assert {name: r.origin.module for name, r in found.items()} == {"embedding": "words", "lgamma": "head.1", "median": ""}
+    assert {name: r.origin.module for name, r in found.items()} == {
+        "embedding": "words",
+        "lgamma": "head.1",
+        "median": "",
+    }
     assert found["lgamma"].origin.source == f"test_refusals.py:{inspect.getsourcelines(Gamma.forward)[1] + 1}"
     assert "4096 rows, not 70000; use an Ethos-U85" in found["embedding"].reason
     assert "replace it" in found["lgamma"].reason

@@ -27,7 +27,10 @@ def convolutions_to_conv2d(node: Node) -> Tensor | None:
     stride, dilation = (list(given[key]) * (rank // len(given[key])) for key in ("stride", "dilation"))
     is_plain = op is aten.conv2d.default and x.dim() == 4 and is_constant(weight) and is_constant(bias)
     is_plain = is_plain and all(len(given[key]) == 2 for key in ("stride", "padding", "dilation"))
-    if is_plain and max(*padding, *(n * step for n, step in zip(weight.shape[2:], dilation, strict=True))) <= _MAX_EXTENT:
+    if (
+        is_plain
+        and max(*padding, *(n * step for n, step in zip(weight.shape[2:], dilation, strict=True))) <= _MAX_EXTENT
+    ):
         return None
     if not x.is_floating_point():
         raise CannotLowerError("it convolves integers; convert them to float first")

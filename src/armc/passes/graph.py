@@ -63,7 +63,9 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     packet: Any = getattr(aten, name, None)
     overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
     types = [parameter.type for parameter in op._schema.arguments]
-    return next((p for p in overloads if not p._schema.is_mutable and [a.type for a in p._schema.arguments] == types), None)
+    return next(
+        (p for p in overloads if not p._schema.is_mutable and [a.type for a in p._schema.arguments] == types), None
+    )
 
 
 def shape_of(node: Node) -> tuple[int, ...]:

@@ -161,7 +161,10 @@ def decompose_upsample(node: Any) -> Tensor | None:
             x = _apply_matrix(x, dim, _along_axis(node, axis, torch.eye(x.shape[dim])).t())
         else:
             share, above = source.frac().float().reshape(-1, *[1] * (rank - 1 - axis)), source.ceil().long()
-            x = x.index_select(dim, below) * (1 - share) + x.index_select(dim, above.clamp(max=x.shape[dim] - 1)) * share
+            x = (
+                x.index_select(dim, below) * (1 - share)
+                + x.index_select(dim, above.clamp(max=x.shape[dim] - 1)) * share
+            )
     return x
 
 

@@ -62,7 +62,13 @@ CASES = [
     Case("linear_many_inputs", nn.Linear(70001, 1), (1, 70001)),
     Case("linear_many_outputs", nn.Linear(2, 70000), (1, 2)),
     Case("linear_computed_weights", F.linear, TOKENS, (3, 8), (3,)),
-    Case("addmm", lambda c, a, b: (torch.addmm(c, a, b, beta=0.5, alpha=2), c.addmm(a, fixed(4, 5))), (5,), (3, 4), (4, 5)),
+    Case(
+        "addmm",
+        lambda c, a, b: (torch.addmm(c, a, b, beta=0.5, alpha=2), c.addmm(a, fixed(4, 5))),
+        (5,),
+        (3, 4),
+        (4, 5),
+    ),
     Case("mm", lambda a, b: (a.mm(b), fixed(2, 3).mm(a), a.mv(b[:, 0]), a[0].dot(a[1])), (3, 4), (4, 5)),
     Case("bmm", lambda a, b: (a.bmm(b), a.bmm(fixed(2, 4, 3)), a.bmm(a.mT)), (2, 3, 4), (2, 4, 5)),
     Case("matmul", torch.matmul, (2, 1, 3, 4), (3, 4, 5)),
@@ -70,15 +76,25 @@ CASES = [
     Case("embedding", nn.Embedding(50, 8), indices(50, 2, 5)),
     Case("embedding_large", nn.Embedding(5000, 4), indices(5000, 3)),
     Case("avg_pool2d", lambda x: (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, (1, 4))), IMAGE),
-    Case("avg_pool2d_edges", lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2, divisor_override=3)), IMAGE),
+    Case(
+        "avg_pool2d_edges",
+        lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2, divisor_override=3)),
+        IMAGE,
+    ),
     Case("avg_pool2d_large", lambda x: (F.avg_pool2d(x, 13, 1, 6), F.avg_pool2d(x, 9, 5)), (1, 2, 20, 20)),
     Case("avg_pool_1d_3d", lambda x, v: (F.avg_pool1d(x, 4, 3, 1), F.avg_pool3d(v, 2)), SIGNAL, VOLUME),
-    Case("max_pool2d", lambda x: (F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x[0], 3)), IMAGE),
+    Case(
+        "max_pool2d",
+        lambda x: (F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x[0], 3)),
+        IMAGE,
+    ),
     Case("max_pool2d_dilated", nn.MaxPool2d(3, 2, 1, (2, 3)), IMAGE),
     Case("max_pool2d_large", lambda x: (F.max_pool2d(x, 13, 1, 6), F.max_pool2d(x, (5, 8))), (2, 2, 20, 24)),
     Case("max_pool2d_huge", nn.MaxPool2d((300, 2), (2, 1)), (1, 2, 306, 3)),
     Case("max_pool_1d_3d", lambda x, v: (F.max_pool1d(x, 4, 3, 1), F.max_pool3d(v, 2, padding=1)), SIGNAL, VOLUME),
-    Case("adaptive_avg_pool2d", lambda x: [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), 4, (None, 1))], IMAGE),
+    Case(
+        "adaptive_avg_pool2d", lambda x: [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 5), 4, (None, 1))], IMAGE
+    ),
     Case("adaptive_max_pool2d", lambda x: [F.adaptive_max_pool2d(x, size) for size in (1, (3, 5), 4)], IMAGE),
     Case("adaptive_pool1d", lambda x: (F.adaptive_avg_pool1d(x, 5), F.adaptive_max_pool1d(x, 7)), SIGNAL),
     Case("nearest", resized("nearest", *by(2, 3, (1, 4))), (2, 3, 4, 5)),
@@ -87,8 +103,12 @@ CASES = [
     Case("bilinear", resized("bilinear", *by(2, (3, 1), 4)), (2, 3, 4, 5)),
     Case("bilinear_odd", resized("bilinear", *by(0.5, 8), {"size": (7, 13)}), (1, 2, 4, 6)),
     Case("bilinear_corners", resized("bilinear", *by(2), {"size": (17, 19)}, align_corners=True), IMAGE),
-    Case("resize_one_pixel", lambda x: [F.interpolate(x, (4, 4), mode=m) for m in ("nearest", "bilinear")], (1, 3, 1, 1)),
-    Case("resize_long", lambda x: [F.interpolate(x, scale_factor=4, mode=m) for m in ("nearest", "linear")], (1, 1, 4200)),
+    Case(
+        "resize_one_pixel", lambda x: [F.interpolate(x, (4, 4), mode=m) for m in ("nearest", "bilinear")], (1, 3, 1, 1)
+    ),
+    Case(
+        "resize_long", lambda x: [F.interpolate(x, scale_factor=4, mode=m) for m in ("nearest", "linear")], (1, 1, 4200)
+    ),
     Case("resize_long_odd", resized("linear", {"size": 1100}), (1, 2, 1000)),
     Case("antialiased", resized("bilinear", {"size": (4, 3)}, antialias=True), IMAGE),
     Case("bicubic", resized("bicubic", *by(2)), IMAGE),
@@ -103,10 +123,21 @@ CASES = [
     Case("attention_grouped", lambda q, k: attention(q, k, k, enable_gqa=True), (1, 4, 3, 8), HEADS),
     Case("softmax_filled", lambda x, m: x.masked_fill(~m, -torch.inf).softmax(-1), TOKENS, padding(8)),
     Case("softmax_lowest", lambda x, m: (x + (1 - m.float()) * torch.finfo().min).softmax(-1), TOKENS, padding(8)),
-    Case("log_softmax_filled", lambda x, m: x.masked_fill(~m, -torch.inf).log_softmax(-1).exp(), TOKENS, padding(8), slack=4),
+    Case(
+        "log_softmax_filled",
+        lambda x, m: x.masked_fill(~m, -torch.inf).log_softmax(-1).exp(),
+        TOKENS,
+        padding(8),
+        slack=4,
+    ),
     Case("masked_maximum", lambda x, m: x.masked_fill(~m, -torch.inf).amax(-1), TOKENS, padding(8)),
     Case("multi_head", Function(lambda f, x: f(x, x, x), nn.MultiheadAttention(8, 2, batch_first=True)), TOKENS),
-    Case("multi_head_masked", Function(lambda f, x, m: f(x, x, x, ~m, False, CAUSAL.isinf())[0], nn.MultiheadAttention(8, 2)), (6, 1, 8), padding(1, 6)),
+    Case(
+        "multi_head_masked",
+        Function(lambda f, x, m: f(x, x, x, ~m, False, CAUSAL.isinf())[0], nn.MultiheadAttention(8, 2)),
+        (6, 1, 8),
+        padding(1, 6),
+    ),
     Case("transformer_layer", nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), TOKENS, slack=2),
     Case("rnn", nn.RNN(4, 5), (3, 2, 4)),
     Case("rnn_relu", nn.RNN(4, 5, 2, nonlinearity="relu", bias=False), (2, 4)),
@@ -115,4 +146,4 @@ CASES = [
     Case("lstm_projected", nn.LSTM(4, 5, proj_size=3, bidirectional=True), (2, 1, 4)),
     Case("lstm_cell", nn.LSTMCell(4, 5), (1, 4), [(1, 5), (1, 5)]),
     Case("gru_cell", nn.GRUCell(4, 5), (2, 4), (2, 5)),
-]  # fmt: skip
+]

@@ -61,11 +61,16 @@ CASES = [
     Case("cache", Cache(), (1, 5)),
     Case("written_through_view", written_through_view, X),
     Case("input_written", lambda x: x.mul_(2) + 1, X),
-    Case("nested", lambda d, p: {"sum": d["a"] + p[0], "rest": [d["b"][0] * p[1], (p[0],)]}, {"a": X, "b": [X]}, [X, (5,)]),
+    Case(
+        "nested",
+        lambda d, p: {"sum": d["a"] + p[0], "rest": [d["b"][0] * p[1], (p[0],)]},
+        {"a": X, "b": [X]},
+        [X, (5,)],
+    ),
     Case("unused_inputs", lambda a, x, b, y: x - y, (3,), X, flags(2), X),
     Case("input_as_output", lambda x, n: (x, n, x), X, integers(0, 9, 3)),
     Case("repeated_outputs", lambda x: (y := x.tanh(), y, y + 1, y.view(-1)), X),
     Case("constant_outputs", lambda x: (torch.arange(3), x + 1, torch.tensor([0.5, -2]), torch.tensor(True)), X),
     Case("only_constant_outputs", lambda x: torch.ones_like(x), X),
     Case("no_inputs", lambda: torch.scalar_tensor(3.0) + torch.arange(4)),
-]  # fmt: skip
+]

@@ -13,7 +13,9 @@ CASES = [
     Case("sum", lambda x: (x.sum(), x.sum(1), x.sum((0, -1), keepdim=True), x.sum(-1)), X),
     Case("sum_long", lambda x: (x.sum(), x.sum(0), x.t().sum(1)), uniform(0, 1, 40000, 2)),
     Case("sum_wide", lambda x: (x.sum(0), x.mean(1)), uniform(0, 1, 2, 70000)),
-    Case("sum_of_integers", lambda x, b: (x.sum(1), x.sum(), b.sum(-1), x.sum(0, dtype=torch.float32)), WHOLE, flags(*X)),
+    Case(
+        "sum_of_integers", lambda x, b: (x.sum(1), x.sum(), b.sum(-1), x.sum(0, dtype=torch.float32)), WHOLE, flags(*X)
+    ),
     Case("mean", lambda x: (x.mean((2, 3)), x.mean(1, True), x.mean(0), x.abs().mean()), IMAGE),
     Case("mean_rank_7", lambda x: x.mean((0, 2, 4, 6)), (2, 3, 2, 2, 2, 2, 3)),
     Case("var", lambda x: (x.var(), x.var(1, correction=0), x.var((0, 2), keepdim=True), *torch.var_mean(x, -1)), X),
@@ -35,7 +37,12 @@ CASES = [
     Case("softmax", lambda x: (x.softmax(-1), x.softmax(0), F.softmin(x, 1)), X),
     Case("softmax_long", lambda x: (x * 3).softmax(-1), (2, 5000), slack=9),
     Case("log_softmax", lambda x: (x.log_softmax(-1), x.log_softmax(0), x.logsumexp(1)), X),
-    Case("vector_norm", lambda x: [torch.linalg.vector_norm(x, p, 1) for p in (2, 1, 3, torch.inf)] + [x.norm()], X, slack=2),
+    Case(
+        "vector_norm",
+        lambda x: [torch.linalg.vector_norm(x, p, 1) for p in (2, 1, 3, torch.inf)] + [x.norm()],
+        X,
+        slack=2,
+    ),
     Case("normalize", lambda x: F.normalize(x, dim=-1), X),
     Case("cosine_similarity", lambda x, y: F.cosine_similarity(x, y, -1), X, (4, 5)),
     Case("batch_norm", nn.BatchNorm2d(4), IMAGE),
@@ -48,4 +55,4 @@ CASES = [
     Case("instance_norm_tracked", nn.InstanceNorm1d(4, track_running_stats=True), X),
     Case("rms_norm", nn.RMSNorm(16), (2, 3, 16)),
     Case("local_response_norm", nn.LocalResponseNorm(3, 0.5), IMAGE),
-]  # fmt: skip
+]
