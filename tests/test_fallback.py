@@ -199,10 +199,10 @@ def rounded(x, scale):
 def test_a_quantized_model_keeps_its_scales_in_every_part():
     def forward(net, x):
         first = rounded(F.conv2d(rounded(x, 0.03), rounded(WEIGHT, 0.021), padding=1), 0.1)
-        return rounded(ranked(rounded(rounded(ranked(first), 0.11) + first, 0.2)), 0.25)
+        return rounded(ranked(rounded(rounded(ranked(first), 0.1137) + first, 0.2)), 0.25)
 
     build = compiled(Net(forward), calibration=None)
     scales = [{round(x.scale, 6) for x in (*part.inputs, *part.outputs)} for part in build.manifest.partitions]
-    assert scales == [{0.03, 0.1}, {0.1, 0.11, 0.2}]
+    assert scales == [{0.03, 0.1}, {0.1, 0.1137, 0.2}]
     assert not [note for note in build.manifest.notes if "were rounded" in note]
     assert_close(build, Net(forward), [samples(12)], least=45)

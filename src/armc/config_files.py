@@ -47,6 +47,8 @@ class Document(Generic[T]):
 
 def read_yaml(path: Path, model: type[T]) -> Document[T]:
     root, data = _parse(path)
+    # A key that is left empty, or whose entries are all commented out, reads as null.
+    data = {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
     try:
         return Document(path, model.model_validate(data, extra="forbid"), root)
     except ValidationError as failure:

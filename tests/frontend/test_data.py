@@ -163,3 +163,13 @@ def test_labels(tmp_path):
         assert load_labels(path, 3).tolist() == [2, 0, 1]
         with pytest.raises(InputError, match="Give 4"):
             load_labels(path, 4)
+
+
+def test_labels_may_have_a_spreadsheets_heading(tmp_path):
+    (tmp_path / "labels.csv").write_bytes(b'\xef\xbb\xbf"Label"\r\n"2"\r\n"0"\r\n')
+    assert load_labels(tmp_path / "labels.csv", 2).tolist() == [2, 0]
+
+
+def test_an_additive_mask_may_hold_minus_infinity():
+    mask = torch.tensor([[0, -torch.inf]])
+    assert torch.equal(samples_from(mask, [((1, 2), torch.float32)], ["mask"])[0][0], mask)

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils._sympy import functions as shape_functions
 
 from armc.errors import InputError
-from armc.frontend.files import check_integrity, check_node_count, records
+from armc.frontend.files import check_integrity, check_node_count, could_run_code, records
 from armc.frontend.pickles import import_optional, load_pickle
 
 _OPERATOR = re.compile(
@@ -54,9 +54,7 @@ def load_archive(path: Path, trust: bool, code: types.ModuleType | None) -> Expo
 
         def admit(request: str) -> None:
             if not trust:
-                raise InputError(
-                    f"{path} asks for {request[:200]}, which could run code. Add --trust if you trust whoever made it."
-                )
+                raise could_run_code(path, request)
 
         if "archive_format" in entries and "models/model.json" not in entries:
             raise InputError(f"{path} holds no exported program named 'model'. Save one with torch.export.save.")

@@ -51,7 +51,8 @@ def load_labels(data: Any, count: int) -> np.ndarray:
         if path:
             require_file(path)
         if path and path.suffix.lower() in (".txt", ".csv"):
-            data = read_text(path).replace(",", " ").split()
+            words = read_text(path).replace(",", " ").replace('"', " ").split()
+            data = words[1:] if words and words[0].lower() in _LABEL_NAMES else words
         elif path:
             found = _named_arrays(read_arrays(path))
             data = [array for name, array in found if name.lower() in _LABEL_NAMES] or [a for _, a in found]

@@ -13,6 +13,7 @@ MAX_MODEL_BYTES = 2 * 2**30
 MAX_NODES = 50_000
 MAX_STEPS = 1024  # of a recurrent layer; the pass that unrolls them has the same limit
 MAX_INPUT_ELEMENTS = 2**28
+TRUST = "Add --trust if you trust whoever made it."
 
 
 @contextmanager
@@ -28,6 +29,17 @@ def blame_input(problem: str, remedy: str = "") -> Iterator[None]:
         line = lines[-1] if "TorchScript" in lines[0] else lines[0]
         cause = re.split(r"\.(?: |$)", line.strip())[0][:300]
         raise InputError(f"{problem} ({type(error).__name__}: {cause}). {remedy}".strip()) from error
+
+
+def could_run_code(source: object, request: str, remedy: str = TRUST) -> InputError:
+    return InputError(f"{source} asks for {request[:200]}, which could run code. {remedy}")
+
+
+def keeps_state(attribute: str) -> InputError:
+    return InputError(
+        f"The model keeps state between calls in {attribute}, which export would drop. "
+        "Register it with register_buffer and update it in place, or make it an input and an output."
+    )
 
 
 def require_file(path: Path) -> None:

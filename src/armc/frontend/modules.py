@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from armc.errors import InputError, Origin, Refusal, UnsupportedError
-from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count
+from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count, keeps_state
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 
@@ -108,10 +108,7 @@ def _warm_up(module: nn.Module, call: Call) -> None:
         later = _attributes(module)
         drifting = [name for name in changed if not _same(after[name], later.get(name, []))]
         if drifting or not repeats:
-            raise InputError(
-                f"The model keeps state between calls in {(drifting or changed)[0]}, which export would drop. "
-                "Register it with register_buffer and update it in place, or make it an input and an output."
-            )
+            raise keeps_state((drifting or changed)[0])
 
 
 def _attributes(module: nn.Module) -> dict[str, list[Any]]:

@@ -20,7 +20,7 @@ from torch import nn
 from torch._weights_only_unpickler import _get_allowed_globals
 
 from armc.errors import InputError
-from armc.frontend.files import check_integrity, is_zip, records
+from armc.frontend.files import TRUST, check_integrity, could_run_code, is_zip, records
 
 _LAYER_PACKAGES = (
     *("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.layers.", "timm.models."),
@@ -36,7 +36,7 @@ _TORCH_FUNCTIONS = object()
 def _torch_activation(owner: object, name: str) -> Any:
     """The one use of `getattr` that is allowed: `torch.relu` and its like are pickled through it."""
     if owner is not _TORCH_FUNCTIONS or name not in _ACTIVATIONS:
-        raise InputError(f"The file asks for the attribute {name!r}, which could run code. Add --trust to allow it.")
+        raise could_run_code("The file", f"the attribute {name!r}")
     return getattr(torch, name)
 
 
@@ -64,7 +64,7 @@ def load_pickle(
     trust: bool = False,
     code: types.ModuleType | None = None,
     device: str = "cpu",
-    remedy: str = "Add --trust if you trust whoever made it.",
+    remedy: str = TRUST,
 ) -> Any:
     """`code` is the user's source, which may define classes that the file names."""
     source: Any = io.BytesIO(file) if isinstance(file, bytes) else file
@@ -81,7 +81,7 @@ def load_pickle(
         if code is None and "--trust" in remedy and any(name.startswith("__main__.") for name in refused):
             raise _needs_source(label, next(name for name in refused if name.startswith("__main__.")))
         listing = ", ".join(refused[:4]) + (f" and {len(refused) - 4} more" if refused[4:] else "")
-        raise InputError(f"{label} asks for {listing}, which could run code. {remedy}")
+        raise could_run_code(label, listing, remedy)
 
     allowed: list[Any] = []
     built = list(_NUMPY_TYPES)

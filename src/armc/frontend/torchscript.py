@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from armc.errors import InputError
-from armc.frontend.files import blame_input, check_integrity, records
+from armc.frontend.files import blame_input, check_integrity, could_run_code, keeps_state, records
 from armc.frontend.modules import Call, cpu_float32
 from armc.frontend.pickles import load_pickle
 from armc.frontend.programs import Shape
@@ -38,9 +38,7 @@ def load_torchscript(path: Path, trust: bool) -> Found:
             if trust or not entry.filename.lower().endswith(".py"):
                 continue
             if request := _UNSAFE_CODE.search(_CLASS_PATH.sub("", archive.read(entry).decode())):
-                raise InputError(
-                    f"{path} asks for {request[0]}, which could run code. Add --trust if you trust whoever made it."
-                )
+                raise could_run_code(path, request[0])
         example = _traced_inputs(archive, trust)
     return Found(torch.jit.load(io.BytesIO(path.read_bytes()), "cpu"), example, example_is_real=False)
 
@@ -65,10 +63,7 @@ def unscript(module: torch.jit.ScriptModule, call: Call) -> fx.GraphModule:
         raise InputError("Give a TorchScript module its example inputs by position.")
     graph: Any = module.inlined_graph  # its nodes are valid only while it is held
     if writes := graph.findAllNodes("prim::SetAttr"):
-        raise InputError(
-            f"The model keeps state between calls in {writes[0].s('name')}, which conversion would drop. "
-            "Register it with register_buffer and update it in place, or make it an input and an output."
-        )
+        raise keeps_state(writes[0].s("name"))
     problem = "The TorchScript module does not run on these inputs"
     with blame_input(problem, "Check --input-shape."), torch.jit.optimized_execution(False), torch.no_grad():
         module = copy.deepcopy(module)._apply(cpu_float32).eval()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError
 
 from armc.config_files import CONFIGS, Document, Keys, nearest, read_yaml
 from armc.errors import InputError
@@ -38,12 +38,6 @@ class ProfileFile(BaseModel):
     disable: list[str] = []
     options: dict[str, dict[str, Any]] = {}
     quantization: Quantization = Quantization()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ignore_empty_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """A key whose entries are all commented out reads as null."""
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
 @dataclass(frozen=True)
