@@ -2,6 +2,8 @@
 format: 1
 extends: tosa-fp
 add:
+  tosa:
+    - sink-reshapes
   aten:
     - fold-sums-into-weights
     - split-heads

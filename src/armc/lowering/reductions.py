@@ -7,7 +7,7 @@ import torch
 
 from armc.errors import CannotLowerError
 from armc.lowering.context import Context, lowers
-from armc.lowering.view import View, channels_last, grid
+from armc.lowering.view import View, channels_last
 from armc.passes.graph import aten, is_float
 from armc.tosa.builder import replaced
 from armc.tosa.convolution import Convolution
@@ -43,7 +43,27 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
         summed = x.value.size // value.size * value.shape[axis]
         return _quantized_sum(g, value, axis, g.out if is_last else _partial(x.value, summed))
 
+    kept = [axis for axis in x.order if x.shape[axis] > 1 and axis not in dims]
+    is_pooling = len(kept) == 1 and x.is_stored_as([*(axis for axis in x.order if axis not in kept), *kept])
+    if is_pooling and g.out.scale and x.value.shape[::3] == (1, x.shape[kept[0]]) and len(x.value.shape) == 4:
+        if keepdim and min(x.value.shape[1:3]) > 1:
+            return g.result(_sum_image(g, x.value), x)
     return _reduce(g, x, dims, keepdim, step)
+
+
+def _sum_image(g: Context, x: Value) -> Value:
+    """In the image's own shape, because Vela copies a tensor that one reader reshapes and another does not."""
+    _, height, width, channels = x.shape
+    if height * width <= _MAX_TAPS:
+        return Convolution.exact(torch.ones(channels, height, width, 1), x, g.out, depthwise=True).build(g, x)
+    taps = math.ceil(height / math.ceil(height / _MAX_TAPS))
+    bands = [g.narrow(x, 1, top, min(taps, height - top)) for top in range(0, height, taps)]
+    layers = (
+        Convolution.exact(torch.ones(channels, b.shape[1], 1, 1), x, _partial(x, taps), depthwise=True) for b in bands
+    )
+    return _quantized_sum(
+        g, g.concat([layer.build(g, band) for layer, band in zip(layers, bands, strict=True)], 2), 2, g.out
+    )
 
 
 def _partial(x: Value, count: int) -> Encoding:
@@ -55,9 +75,15 @@ def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
     """A convolution with ones: unlike REDUCE_SUM it takes any axis and a zero point, and unlike AVG_POOL2D it rescales."""
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if inner == 1 and length <= 4096:
-        rows = x if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1 else g.reshape(x, (1, *grid(outer), length))
-        return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, rows)
-    if outer == 1 and length > _MAX_TAPS and (taps := _first_stage(length)) < length:
+        if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1:
+            return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, x)
+        rows = x if len(x.shape) == axis + 1 <= 3 else g.reshape(x, (1, outer, length))
+        return g.requantize(g.reduce("REDUCE_SUM", g.widen(rows), len(rows.shape) - 1), out)
+    if (
+        outer == 1
+        and length > _MAX_TAPS * (2 if x.dtype is torch.int16 else 1)
+        and (taps := _first_stage(length)) < length
+    ):
         # One output position would use a fraction of the MAC array, so a first stage leaves a row of them.
         width = math.ceil(length / taps)
         padded = g.pad(x, axis, 0, taps * width - length)

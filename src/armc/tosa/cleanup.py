@@ -89,6 +89,25 @@ def hoist_wide_tables(g: Rewriter, value: Value) -> Value | None:
     return g.repeat(value, g.repeat(table, source, shape=source.shape), shape=source.shape)
 
 
+@rewrites("tosa", "RESCALE")
+def sink_reshapes(g: Rewriter, value: Value) -> Value | None:
+    """x + RESHAPE(f(RESHAPE(x))) -> the sum in the inner shape, then RESHAPE"""
+    # Then every reader of x sees one shape, and nothing has to be copied.
+    (total,) = value.inputs
+    if not g.private(total, "ADD", "SUB", "MUL") or value.attrs["per_channel"]:
+        return None
+    if any(x.op != "RESCALE" or x.shape != value.shape for x in total.inputs):
+        return None
+    for branch, other in (total.inputs, total.inputs[::-1]):
+        inner, shortcut = branch.inputs[0], other.inputs[0]
+        shape = under_reshapes(inner).shape
+        if g.private(inner, "RESHAPE") and shape != value.shape:
+            if ("RESHAPE", (under_reshapes(shortcut),), shortcut.encoding, shape) in g.seen:
+                operands = (g.repeat(x, g.reshape(x.inputs[0], shape), shape=shape) for x in total.inputs)
+                return g.repeat(value, g.repeat(total, *operands, shape=shape), shape=shape)
+    return None
+
+
 @rewrites("tosa", "CLAMP", "TABLE", "RESCALE")
 def merge_tables(g: Rewriter, value: Value) -> Value | None:
     """8-bit CLAMP, TABLE and RESCALE in a row -> one TABLE"""

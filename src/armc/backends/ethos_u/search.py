@@ -12,7 +12,7 @@ from armc.tosa.ir import Graph, Value
 
 Job = tuple[int, int]  # a form, and a limit on its SRAM
 
-_SLACK = {"speed": 1, "balanced": 1.04, "size": math.inf}  # the cycles that a smaller schedule may take
+_SLACK = {"speed": 1, "balanced": 1.035, "size": math.inf}  # the cycles that a smaller schedule may take
 _UNLIMITED, _LEAST = 1 << 32, 0
 _BUDGET = 40 << 20
 
