@@ -85,7 +85,9 @@ def test_the_build_computes_what_was_trained(make, tmp_path):
     module = prepare(make())
     before = {name: parameter.clone() for name, parameter in module.named_parameters()}
     train(module, DATA[:, 0], lambda y: (y - 0.1).square().mean(), 5, 1e-3)
-    assert not [name for name, p in module.named_parameters() if p.dim() and torch.equal(p, before[name])]
+    assert not [
+        name for name, p in module.named_parameters() if "_rounding" not in name and torch.equal(p, before[name])
+    ]
     torch.export.save(module.export(), tmp_path / "trained.pt2")
     build = armc.compile(tmp_path / "trained.pt2", target=TARGET)
     assert (build.manifest.quantization.route, build.manifest.quantization.data) == ("qat", "none")
@@ -125,7 +127,7 @@ def test_a_slope_inside_a_table_is_learned():
 def test_only_the_models_own_parameters_are_trained():
     model = Activations()
     model.second.requires_grad_(False)
-    trained = {name for name, parameter in prepare(model).named_parameters() if parameter.dim()}
+    trained = {name for name, parameter in prepare(model).named_parameters() if "_rounding" not in name}
     assert trained == {"network.layers.first.0.conv2d_0.weight", "network.layers.first.0.conv2d_0.bias"}
 
 
@@ -179,7 +181,7 @@ def test_a_state_dict_resumes_whatever_the_new_module_was_calibrated_on(tmp_path
 def test_the_keys_of_format_1_stay():
     roundings = ["input_0.output", "0.conv2d_0.weight", "0.conv2d_0.bias", "0.conv2d_0.output", "2.silu_0.output"]
     keys = {f"{name}_rounding.{field}" for name in roundings for field in ("scale", "zero_point", "_extra_state")}
-    keys |= {f"{name}_rounding.log_stretch" for name in roundings if name.endswith("output")}
+    keys |= {f"{name}_rounding.log_stretch" for name in roundings if not name.endswith("bias")}
     keys |= {"0.conv2d_0.weight", "0.conv2d_0.bias"}
     module = prepare(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.SiLU()))
     assert set(module.state_dict()) == {"armc_qat_format", *(f"network.layers.{key}" for key in keys)}
@@ -194,3 +196,33 @@ def test_fine_tuning_is_deterministic_and_never_worse():
     assert (once.quantization.route == "qat") == (once.sha256 != plain.sha256)
     with pytest.raises(armc.InputError, match="at least 8 samples"):
         armc.compile(model, qat_steps=5, **options | {"calibration": DATA[:4]})
+
+
+@pytest.fixture(scope="module")
+def coarse():
+    """Options at which post-training quantization loses accuracy on the example, and that accuracy."""
+    options = {"target": TARGET, "calibration": DIGITS / "calibration.npz", "min_sqnr": 0}
+    accuracy = digits_accuracy(armc.compile(DIGITS / "model.py", **options))
+    assert accuracy < 0.96  # float has 0.994
+    return options, accuracy
+
+
+def digits_accuracy(build):
+    answers = armc.run(build, DIGITS / "test.npz")["output_0"][:, 0].argmax(1)
+    return (answers == np.load(DIGITS / "labels.npy")).mean()
+
+
+def test_fine_tuning_wins_back_what_coarse_weights_lose(coarse):
+    options, before = coarse
+    build = armc.compile(DIGITS / "model.py", qat_steps=300, **options)
+    assert build.manifest.quantization.route == "qat"
+    assert digits_accuracy(build) > before + 0.02
+
+
+def test_the_users_loop_wins_back_what_coarse_weights_lose(coarse):
+    options, before = coarse
+    model = runpy.run_path(str(DIGITS / "model.py"))["model"]()
+    images = torch.from_numpy(np.load(DIGITS / "calibration.npz")["image"])[:, 0]
+    wanted = model(images).detach()
+    module = train(armc.prepare_qat(model, images[:1], **options), images, lambda y: F.mse_loss(y, wanted), 100, 3e-3)
+    assert digits_accuracy(armc.compile(module, images[:1], target=TARGET)) > before + 0.02

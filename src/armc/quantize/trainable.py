@@ -1,11 +1,14 @@
 """A quantized graph as a module that can be trained."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.fx import Graph, GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
@@ -30,6 +33,7 @@ class Rounding(FakeQuantizeBase):
         self.scale = nn.Buffer(scale.clone())
         self.zero_point = nn.Buffer(torch.full(scale.shape, zero_point))
         self.log_stretch: nn.Parameter | None = None  # how far training has moved the scale
+        self.follows: tuple[Rounding, ...] = (self,)  # a bias follows its layer's input and weights
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(8 * self.dtype.itemsize)
@@ -38,22 +42,28 @@ class Rounding(FakeQuantizeBase):
         self.dtype = _DTYPES[int(state)]
 
     def calculate_qparams(self, **_: Any) -> tuple[Tensor, Tensor]:
-        return self.scale if self.log_stretch is None else self.scale * self.log_stretch.exp(), self.zero_point
+        stretches = (other.log_stretch.exp() for other in self.follows if other.log_stretch is not None)
+        return math.prod(stretches, start=self.scale), self.zero_point
 
     def forward(self, x: Tensor) -> Tensor:
         (scale, zero_point), (low, high) = self.calculate_qparams(), Encoding(self.dtype).limits
         if scale.dim():
-            if torch.compiler.is_exporting():
-                grid = (scale, zero_point, 0, -high, high, self.dtype)
-                return OPS.dequantize_per_channel(OPS.quantize_per_channel(x, *grid), *grid)
-            scale = scale.view(-1, *[1] * (x.dim() - 1))
-            return (x.detach() * (1 / scale)).round().clamp(-high, high) * scale + (x - x.detach())
-        if torch.compiler.is_exporting():
+            # A weight's stretch is a gain on its channel. It leaves the integers, and so the flash, as they are.
+            before, after = (scale.detach(),) * 2 if self.log_stretch is None else (self.scale, scale)
+            shape = (-1, *[1] * (x.dim() - 1))
+            x = _rounded(x / before.view(shape), -high, high) * after.view(shape)
+            grid: Any = (scale, zero_point, 0, -high, high, self.dtype)
+            return OPS.dequantize_per_channel(OPS.quantize_per_channel(x, *grid), *grid) if is_exporting() else x
+        if is_exporting():
             grid = (scale, zero_point, low, high, self.dtype)
             return OPS.dequantize_per_tensor.tensor(OPS.quantize_per_tensor.tensor(x, *grid), *grid)
         # The first clamp keeps a mask's huge values out of the gradient of the scale.
         steps = (x.clamp(-1e15, 1e15) * (1 / scale)).clamp(low - zero_point - 0.49, high - zero_point + 0.49)
-        return (steps + (steps.round() - steps).detach()) * scale
+        return _rounded(steps, -math.inf, math.inf) * scale
+
+
+def _rounded(x: Tensor, low: float, high: float) -> Tensor:
+    return x.detach().round().clamp(low, high) + (x - x.detach())
 
 
 class Trainable:
@@ -61,9 +71,9 @@ class Trainable:
 
     def __init__(self, graph: Graph, learned: Mapping[str, Hashable], pairs: list[tuple[int, int]]) -> None:
         self.graph, self.paths = copy_graph(graph), _paths(graph)
-        for node in self.graph.nodes:
-            if node.target in WEIGHTED:
-                node.args[2].meta["steps"] = _bias_steps(node)
+        layers = [node for node in self.graph.nodes if node.target in WEIGHTED]
+        for node in layers:
+            node.args[2].meta["steps"] = _bias_steps(node)
         prepared = prepare_qat_pt2e(as_module(self.graph), ArmcQuantizer(Rounding))
         groups = {node.name: group for node, group in find_groups(graph, pairs).items()}
         shared: dict[Hashable, nn.Parameter] = {}
@@ -74,6 +84,9 @@ class Trainable:
                 node.target = self.paths[name] + "_rounding"
                 if not part.scale.dim():  # tensors that share a scale go on sharing it
                     part.log_stretch = shared.setdefault(groups.get(name, node), nn.Parameter(torch.zeros(())))
+                elif part.dtype is torch.int8 and name in learned:
+                    stretch = nn.Parameter(torch.zeros_like(part.scale))
+                    part.log_stretch = shared.setdefault((learned[name], "stretch"), stretch)
                 self.parts[node.target] = part
             elif is_constant(node):
                 data = getattr(prepared, node.target).clone()
@@ -83,6 +96,9 @@ class Trainable:
                     shared.setdefault(learned[node.name], nn.Parameter(data)) if is_learned else data
                 )
             node.meta = {}
+        for node in layers:
+            x, weight, bias = (self.parts[self.paths[operand.name] + "_rounding"] for operand in node.args[:3])
+            bias.follows = x, weight
         self.module = GraphModule(self.parts, prepared.graph)
 
     @torch.no_grad()
@@ -95,8 +111,11 @@ class Trainable:
             if is_constant(node):
                 node.meta["val"] = rounding(self.parts[path]) if rounding else self.parts[path].detach()
             if rounding and "encoding" in node.meta:
-                scale, zero_point = rounding.calculate_qparams()
-                node.meta["encoding"] = Encoding(rounding.dtype, scale.item(), zero_point.item())
+                node.meta["encoding"] = replace(node.meta["encoding"], scale=rounding.calculate_qparams()[0].item())
+            elif rounding and node.meta["val"].dim() > 1:
+                node.meta["steps"] = rounding.calculate_qparams()[0]
+            elif rounding:  # lowering rounds a bias
+                del node.meta["steps"]
         return graph
 
 
