@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from armc.errors import ArmcError, BudgetError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from armc.api import Build, check, compile, load, run
+    from armc.api import Build, check, compile, load, run, verify
     from armc.qat import prepare_qat
 
 __version__ = "0.1.0"
@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "prepare_qat",
     "run",
+    "verify",
 ]
 
 

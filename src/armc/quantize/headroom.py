@@ -15,7 +15,7 @@ _SMALL = 2048  # elements, up to which a tensor gets all of the headroom
 
 
 def add_headroom(graph: Graph, pairs: Sequence[tuple[int, int]], headroom: float) -> None:
-    """Somewhere in a large tensor made-up samples reach the real extremes; in pooled features and logits they do not."""
+    """Made-up samples reach the real extremes somewhere in a large tensor, but not in pooled features or logits."""
     for group in dict.fromkeys(find_groups(graph, pairs).values()):
         is_capped = all(leaf.target is aten.clamp.default and leaf.args[2] is not None for leaf in group.leaves)
         if is_capped or not any(node.target in (*WEIGHTED, aten.sum.dim_IntList) for node in group.sources):

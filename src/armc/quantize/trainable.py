@@ -57,9 +57,10 @@ class Rounding(FakeQuantizeBase):
         if is_exporting():
             grid = (scale, zero_point, low, high, self.dtype)
             return OPS.dequantize_per_tensor.tensor(OPS.quantize_per_tensor.tensor(x, *grid), *grid)
-        # The first clamp keeps a mask's huge values out of the gradient of the scale.
-        steps = (x.clamp(-1e15, 1e15) * (1 / scale)).clamp(low - zero_point - 0.49, high - zero_point + 0.49)
-        return _rounded(steps, -math.inf, math.inf) * scale
+        x = x.clamp(-1e15, 1e15)  # a mask's huge values would overflow the gradient of the scale
+        steps = (x.detach() * (1 / scale)).clamp(low - zero_point - 0.49, high - zero_point + 0.49)
+        # Saturated values get their gradient too, or a layer that once left its range would never return.
+        return _rounded(steps, -math.inf, math.inf) * scale + (x - x.detach())
 
 
 def _rounded(x: Tensor, low: float, high: float) -> Tensor:
@@ -74,6 +75,7 @@ class Trainable:
         layers = [node for node in self.graph.nodes if node.target in WEIGHTED]
         for node in layers:
             node.args[2].meta["steps"] = _bias_steps(node)
+            node.args[1].meta["val"] = _staggered(node.args[1])
         prepared = prepare_qat_pt2e(as_module(self.graph), ArmcQuantizer(Rounding))
         groups = {node.name: group for node, group in find_groups(graph, pairs).items()}
         shared: dict[Hashable, nn.Parameter] = {}
@@ -117,6 +119,14 @@ class Trainable:
             elif rounding:  # lowering rounds a bias
                 del node.meta["steps"]
         return graph
+
+
+def _staggered(weight: Any) -> Tensor:
+    """Weights that round as before. From the middle of their steps, Adam would flip them all at the same moment."""
+    data, steps = weight.meta["val"], weight.meta["steps"]
+    offsets = 0.9 * (torch.rand(data.shape, generator=torch.Generator().manual_seed(0)) - 0.5)
+    steps = steps.view(-1, *[1] * (data.dim() - 1))
+    return ((data / steps).round() + offsets) * steps
 
 
 def _bias_steps(layer: Any) -> Tensor:
