@@ -70,6 +70,7 @@ def manifest(
         board=target.board,
         system_config=target.system_config,
         memory_mode=target.memory_mode,
+        pte_in_sram=target.weights_in_sram,
         io=settings.io,
         inputs=list(map(outside, inputs[: len(names)])),
         outputs=list(map(outside, outputs[:count])),

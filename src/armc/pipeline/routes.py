@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,9 +73,8 @@ class Route:
         passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
         if self.data != "calibration":
             passes = [rule for rule in passes if rule.name not in _NEED_REAL_DATA]
-        if self.own:
-            return self.own.quantize(self.calibration, hardware, wishes, passes, tally)
-        quantized = quantize(self.graph, self.calibration, hardware, wishes, passes, tally)
+        method = self.own.quantize if self.own else partial(quantize, self.graph)
+        quantized = method(self.calibration, hardware, wishes, passes, tally)
         if self.data in _HEADROOM:
             add_headroom(quantized.graph, self.calibration.pairs, _HEADROOM[self.data])
         return quantized

@@ -16,9 +16,13 @@ _SMALL = 2048  # elements, up to which a tensor gets all of the headroom
 
 def add_headroom(graph: Graph, pairs: Sequence[tuple[int, int]], headroom: float) -> None:
     """Made-up samples reach the real extremes somewhere in a large tensor, but not in pooled features or logits."""
+    for node in graph.nodes:
+        node.meta.pop("range", None)  # so that tables are accurate for every input
     for group in dict.fromkeys(find_groups(graph, pairs).values()):
         is_capped = all(leaf.target is aten.clamp.default and leaf.args[2] is not None for leaf in group.leaves)
         if is_capped or not any(node.target in (*WEIGHTED, aten.sum.dim_IntList) for node in group.sources):
+            continue
+        if any("given" in node.meta for node in group.members):
             continue
         factor = 1 + headroom * min(1, _SMALL / max(map(elements, group.sources)))
         for node in group.members:

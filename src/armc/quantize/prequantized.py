@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from armc.passes.graph import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
 from armc.passes.network import Network
 from armc.passes.primitives import WEIGHTED
+from armc.passes.tables import formula_of
 from armc.quantize.calibration import Calibration
 from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
@@ -55,13 +56,16 @@ class OwnScales:
         self, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
     ) -> Quantized:
         result = Quantized(copy_graph(self.graph), [], None, None, {})
-        if free := {node.name for node in self._free()}:
+        free = {node.name for node in self._free()}
+        tables = [node for node in self.graph.nodes if formula_of(node)]
+        # A 16-bit table is cheaper if its input is known to stay away from a pole.
+        if free or any(node.args[0].meta["given"].dtype is torch.int16 for node in tables):
             kept = [rule for rule in passes if rule.name in _LEAVE_WEIGHTS_ALONE]
             passes = [Pass("keep-widths", "quantize", (), _keep_widths), *kept]
             calibrated = quantize(self.graph, calibration, hardware, replace(wishes, coarseness=None), passes, tally)
-            metas = {node.name: node.meta for node in calibrated.graph.nodes if node.name in free}
+            metas = {node.name: node.meta for node in calibrated.graph.nodes}
             for node in result.graph.nodes:
-                node.meta |= metas.get(node.name, {})
+                node.meta |= {key: value for key, value in metas[node.name].items() if key in ("encoding", "range")}
             result.wide_tensors = calibrated.wide_tensors
         with_given(result.graph)
         layers = [node for node in result.graph.nodes if node.target in WEIGHTED]
