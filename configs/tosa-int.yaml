@@ -16,4 +16,3 @@ add:
     - clip-ranges
     - compensate-rounding
     - widen-tensors
-    - correct-bias

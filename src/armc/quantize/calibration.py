@@ -30,14 +30,8 @@ class Calibration:
         given = dict(enumerate(self.samples[index])) | {place: states[index] for place, states in self.carried.items()}
         return [given[place] for place in sorted(given)]
 
-    def together(self, graph: Graph) -> list[Tensor]:
-        """As many fitted samples as one forward pass can hold."""
-        largest = max(math.prod(shape_of(node)) for node in graph.nodes if node.op != "get_attr" and node.users)
-        indices = self.spread(max(1, min(_BATCH_ELEMENTS // 2 // largest, 24)))
-        return next(self.batches(graph, indices, len(indices)))
-
-    def batches(self, graph: Graph, indices: Sequence[int], size: int = 0) -> Iterator[list[Tensor]]:
-        size = size or _batch_size(graph)
+    def batches(self, graph: Graph, indices: Sequence[int]) -> Iterator[list[Tensor]]:
+        size = _batch_size(graph)
         for start in range(0, len(indices), size):
             columns = zip(*(self.inputs(index) for index in indices[start : start + size]), strict=True)
             yield [_channels_last(torch.stack(column)) for column in columns]

@@ -68,10 +68,3 @@ def coarsen_weights(plan: Plan) -> list[Node]:
     """8-bit weights -> coarser steps, which Vela compresses further, as far as the allowed noise goes"""
     plan.coarsens = True
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]
-
-
-@rewrites("quantize")
-def correct_bias(plan: Plan) -> list[Node]:
-    """the shift that rounded activations give a channel's mean -> taken out of its bias"""
-    plan.corrects = True
-    return [node for node in plan.graph.nodes if node.target in WEIGHTED]

@@ -11,6 +11,7 @@ from armc.passes.tables import formula_of
 
 _LAUNCH_CYCLES = 150
 _TYPICAL_BITS = 5.0
+_SCALE_BYTES = 10  # of bias and scale, per output channel
 
 
 def elements(node: Node) -> int:
@@ -31,14 +32,15 @@ class Hardware:
         """Of a convolution or linear layer. A depthwise one uses an eighth of the MAC array."""
         weight = shape_of(node.args[1])  # type: ignore[arg-type]
         taps = math.prod(weight[2:]) * max(weight[1], 8)
-        return elements(node) * max(taps * (1 + wide_input) / self.macs, self.pass_cycles * 2 / 3)
+        return elements(node) * max(taps * (1 + wide_input) / self.macs, self.pass_cycles * (1 if wide_input else 2 / 3))
 
     def cycles(self, node: Node, wide_inputs: dict[Node, bool], wide_output: bool) -> float:
         wide, size = any(wide_inputs.values()), elements(node)
         largest = max((elements(x) for x in node.all_input_nodes if not is_constant(x)), default=size)
         if node.target in WEIGHTED:
             traffic = (size * wide_output + largest * wide) * self.pass_cycles / 6
-            return max(self.compute_cycles(node, wide), self.fetch_cycles(node)) + traffic + _LAUNCH_CYCLES
+            scales = shape_of(node.args[1])[0] * _SCALE_BYTES / self.weight_bytes_per_cycle  # type: ignore[arg-type]
+            return max(self.compute_cycles(node, wide), self.fetch_cycles(node) + scales) + traffic + _LAUNCH_CYCLES
         if node.target in VIEWS or node.target is aten.clamp.default:
             return 0
         if formula_of(node):

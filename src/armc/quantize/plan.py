@@ -59,7 +59,6 @@ class Plan:
         self.clips = False
         self.compensates = False
         self.coarsens = False
-        self.corrects = False
         self.allowed_noise = noise_of(32 if wishes.min_sqnr is None else wishes.min_sqnr)
 
     def _fixed_widths(self) -> dict[Group, bool]:

@@ -13,7 +13,7 @@ from armc.quantize.calibration import Calibration
 from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
 from armc.quantize.ranges import encoding_for
-from armc.quantize.weights import Allocation, Rounded, correct_biases, measured_noise
+from armc.quantize.weights import Allocation, Rounded, measured_noise
 from armc.registry import Pass, Tally
 
 
@@ -37,10 +37,7 @@ def quantize(
         for node in rule.function(plan, **rule.options):
             tally.record(rule, origin_of(node))
     coarseness, rounded = _round_weights(plan)
-    encodings = plan.encodings()
-    if plan.corrects and rounded.constants:
-        correct_biases(plan, rounded.constants, encodings)
-    for node, encoding in encodings.items():
+    for node, encoding in plan.encodings().items():
         node.meta["encoding"] = encoding
     for node, histogram in plan.observed.histograms.items():
         node.meta["range"] = min(histogram.lows), max(histogram.highs)

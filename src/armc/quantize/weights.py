@@ -2,18 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.evaluation import evaluate
-from armc.passes.primitives import channel_axis
 from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan
 from armc.quantize.rounding import Layer
-from armc.tosa.ir import Encoding
 
 FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
 _COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
@@ -116,22 +113,3 @@ def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: list[int]
             evaluate(plan.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced)  # type: ignore[misc]
         total += sum(((changed[n] - exact[n]).square() * weights[n]).nan_to_num(0, 0).sum().item() for n in weights)
     return total / len(indices)
-
-
-def correct_biases(plan: Plan, constants: dict[Node, Tensor], encodings: dict[Node, Encoding]) -> None:
-    """Shift each bias, layer by layer, so that its channels have the mean that they have in float."""
-    nodes = {layer.nodes[0] for layer in plan.observed.layers if len(layer.nodes) == 1}
-    batch = plan.calibration.together(plan.graph)
-    means: dict[Node, Tensor] = {}
-
-    def mean_of(node: Node, x: Tensor) -> Tensor:
-        return x.mean([dim for dim in range(x.dim()) if dim != channel_axis(node) + 1], True)
-
-    def correct(node: Any, x: Tensor) -> Tensor:
-        if node in nodes and x.numel() >= 64 * means[node].numel():
-            shift = (means[node] - mean_of(node, x)).nan_to_num(0, 0, 0)
-            constants[node.args[2]], x = constants[node.args[2]] + shift.flatten(), x + shift
-        return encodings[node].rounded(x) if node in encodings else x
-
-    evaluate(plan.graph, batch, lambda node, x: means.update({node: mean_of(node, x)} if node in nodes else {}))
-    evaluate(plan.graph, batch, correct, constants)
