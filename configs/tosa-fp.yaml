@@ -35,6 +35,7 @@ stages:
     - mirror-comparisons
     - decompose-isnan
     - decompose-isinf
+    - compare-with-infinity
     - decompose-bitwise-not
     - decompose-logical-not
     - decompose-shifts

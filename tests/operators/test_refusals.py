@@ -68,6 +68,7 @@ def test_one_run_lists_every_operator_with_its_place_its_limit_and_a_way_out():
         (endless_loop, "number of steps depends on the data"),
         (lambda x: x[x > 0], "shape that depends on the data"),
         (lambda x: x + torch.rand(2, 4), "no random numbers"),
+        (lambda x: torch.normal(x, 0.01), "no random numbers"),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), "gives no indices"),
         (lambda x: x.long() + 2**40, "does not fit"),
     ],

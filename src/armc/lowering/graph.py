@@ -112,6 +112,8 @@ def _lower_node(g: Context, node: Node, views: dict[Node, Any]) -> View:
     if not is_constant(node):
         return RULES[node.target](g, *map_arg(node.args, views.__getitem__), **node.kwargs)
     data = node.meta["val"]
+    if g.out.dtype is torch.float16:  # a finite constant stays finite
+        data = data.where(data.isinf(), data.clamp(-65504, 65504))
     if data.dtype is torch.int64 and not torch.equal(data.int().long(), data):
         raise CannotLowerError(f"the constant {data.abs().max().item()} does not fit TOSA's 32-bit integers")
     return View(g.constant(g.out.encode(data).reshape(_within_rank(g.shape)), g.out), g.shape, tuple(range(data.dim())))

@@ -154,6 +154,14 @@ def decompose_isinf(x: Tensor) -> Tensor:
     return x.abs() > torch.finfo(torch.float32).max if x.is_floating_point() else torch.zeros(x.shape)
 
 
+@decomposes(aten.eq)
+def compare_with_infinity(x: Tensor, y: Operand) -> Tensor | None:
+    """x == inf -> x > the largest float"""
+    # Quantized, infinity is the highest step, which finite values can equal but not exceed.
+    is_infinite = scalar_of(_tensor(y)) == torch.inf and _tensor(y).dim() <= x.dim()
+    return x > torch.finfo(torch.float32).max if is_infinite else None
+
+
 @decomposes(aten.bitwise_not)
 def decompose_bitwise_not(x: Tensor) -> Tensor:
     """~x -> logical_not(x), or -1 - x"""

@@ -13,6 +13,7 @@ from armc.passes.graph import arguments, aten, call, dtype_of, is_constant, shap
 from armc.passes.primitives import PRIMITIVES
 from armc.registry import decomposes, rewrites
 
+_RANDOM = "an NPU has no random numbers; pass them in as an input"
 _FILLED_WITH = {
     **dict.fromkeys((aten.zeros_like, aten.new_zeros, aten.empty_like, aten.new_empty, aten.zero), 0),
     **dict.fromkeys((aten.ones_like, aten.new_ones), 1),
@@ -53,7 +54,7 @@ def fold_constants(node: Node) -> Any:
     if not all(map(is_constant, node.all_input_nodes)):
         return None
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-        raise CannotLowerError("an NPU has no random numbers; pass them in as an input")
+        raise CannotLowerError(_RANDOM)
     return node.target(*arguments(node), **_keywords(node))  # type: ignore[operator]
 
 
@@ -65,13 +66,15 @@ def decompose_with_torch(node: Node) -> Any:
         return None
     if all(map(is_constant, node.all_input_nodes)):
         return None
-    following = node.next
+    following, seed = node.next, torch.get_rng_state()
     try:
         result = op.decompose(*arguments(node), **_keywords(node))
         if result is NotImplemented and op in decomposition_table:
             result = decomposition_table[op](*arguments(node), **_keywords(node))
     except (RuntimeError, TypeError, NotImplementedError, AssertionError):  # it needs the data, or real storage
         return None
+    if not torch.equal(seed, torch.get_rng_state()):
+        raise CannotLowerError(_RANDOM)
     new = node.next
     while new is not following:
         if new.target is op or getattr(new.target, "namespace", "aten") != "aten":

@@ -127,6 +127,7 @@ def placeholder(graph: Graph, name: str, like: Tensor) -> Symbol:
 
 def call(graph: Graph, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Add one node, with the positional defaults filled in."""
+    args, kwargs = map_aggregate((args, kwargs), _single_precision)
     kwargs = {key: arg for key, arg in kwargs.items() if key not in _PLACEMENT and arg is not None}
     if isinstance(op, OpOverload):
         rest = [parameter for parameter in op._schema.arguments[len(args) :] if not parameter.kwarg_only]
@@ -143,6 +144,13 @@ def call(graph: Graph, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     for item, item_val in zip(items, val, strict=True):
         item.meta["val"] = item_val
     return (list if isinstance(val, list) else tuple)(Symbol(item) for item in items)
+
+
+def _single_precision(arg: Any) -> Any:
+    """The graph has one float type; the target decides how it is stored."""
+    if isinstance(arg, torch.dtype) and arg.is_floating_point:
+        return torch.float32
+    return arg.float() if is_constant(arg) and arg.is_floating_point() else arg
 
 
 def call_like(node: Node, *args: Any) -> Any:

@@ -95,6 +95,8 @@ def decompose_select_scatter(x: Tensor, new: Tensor, dim: int, index: int) -> Te
 @decomposes(aten.index_copy)
 def decompose_index_copy(x: Tensor, dim: int, index: Tensor, new: Tensor) -> Tensor:
     """index_copy -> index_select from the old and the new rows"""
+    if x.dim() == 0:
+        return new.reshape(())
     length, index = x.shape[dim], index.reshape(-1)
     if is_constant(index):
         sources = torch.arange(length).index_copy(0, index, length + torch.arange(len(index)))

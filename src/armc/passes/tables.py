@@ -35,8 +35,6 @@ def lookup(x: Tensor, formula: Formula) -> Tensor:
 
 
 def _is_step(node: Any) -> bool:
-    if node.target is aten._to_copy.default and is_float(node) and is_float(node.args[0]):
-        return False  # a lookup keeps the dtype of its input
     return (node.target in POINTWISE or node.target is lookup) and not node.kwargs.get("rounding_mode")
 
 

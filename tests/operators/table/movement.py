@@ -87,6 +87,7 @@ CASES = [
         unique(4, 2),
         (3, 2, 5),
     ),
+    Case("index_copy_rank_0", lambda x, y: x.index_copy(0, torch.tensor([0]), y) + x, (), ()),
     Case("index_add", lambda x, i, y: (x.index_add(1, i, y), x.index_fill(1, i, -1)), X, indices(4, 2), (3, 2, 5)),
     Case("scatter", lambda x, i: (x.scatter(1, i, 1.0), x.scatter_add(1, i, x)), (3, 5), indices(5, 3, 1)),
     Case("one_hot", lambda i: F.one_hot(i, 5), indices(5, 2, 3)),
