@@ -52,7 +52,7 @@ class Symbol(Tensor):
                 map_aggregate((first, result), lambda view: setattr(view, "aliased", True))
             return result
         pure = out_of_place(op)
-        if pure is None or not isinstance(first, Symbol) or first.aliased:
+        if pure is None or not isinstance(first, Symbol) or first.aliased or torch.Tag.inplace_view in op.tags:
             raise CannotLowerError(f"{op} writes into another tensor")
         first.node = call(graph, pure, *args, **kwargs or {}).to(first.dtype).node
         return first

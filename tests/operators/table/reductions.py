@@ -32,6 +32,7 @@ CASES = [
     Case("cumsum", lambda x, n: (x.cumsum(1), x.clone().cumsum_(-1), n.cumsum(0)), X, WHOLE),
     Case("cumsum_long", lambda x: x.cumsum(0), uniform(0, 1, 600)),
     Case("topk", lambda x: (*x.topk(3), *x.topk(2, 0, largest=False)), distinct(*X)),
+    Case("topk_rank_0", lambda x: x.topk(1), ()),
     Case("topk_many", lambda x: x.topk(7).values, (1, 4, 8, 8), only=("u55",)),
     Case("topk_of_integers", lambda x: x.topk(5).values, WHOLE),
     Case("softmax", lambda x: (x.softmax(-1), x.softmax(0), F.softmin(x, 1)), X),
