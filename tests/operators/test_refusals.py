@@ -9,8 +9,9 @@ from torch import nn
 
 import armc
 from armc.backends.ethos_u import vela
-from armc.errors import ArmcError, UnsupportedError
+from armc.errors import ArmcError, InputError, UnsupportedError
 from armc.pipeline import stages
+from armc.pipeline.runner import Runner
 from armc.tosa.flatbuffer import deserialize
 
 from .case import Case, Function, uniform
@@ -165,3 +166,10 @@ def test_a_pass_that_changes_the_result_stops_the_compile(harness, tmp_path, sta
     profile = profile_with(tmp_path, f"add: {{{stage}: ['wrong.py:wrong']}}")
     with pytest.raises(ArmcError, match=f"{message} changed output 0"):
         harness.compile(Case("tanh", torch.tanh, (4, 8)), "int", profile=profile)
+
+
+@pytest.mark.parametrize("token", [-1, 50])
+def test_running_with_an_index_out_of_range_is_bad_input(harness, token):
+    build = harness.compile(BY_NAME["embedding"], "u85")
+    with pytest.raises(InputError, match=f"index {token} on an axis of length 50"):
+        Runner(build)(torch.full((2, 5), token).numpy())

@@ -1,5 +1,9 @@
 import pytest
+import torch
 
+from armc.pipeline.runner import Runner
+
+from .case import Case, integers
 from .harness import USUAL
 from .table import CASES
 
@@ -43,3 +47,10 @@ def test_state_goes_in_as_it_comes_out(harness):
     (partition,) = harness.compile(BY_NAME["stream"], "u55").manifest.partitions
     assert [spec.name for spec in partition.inputs[1:]] == ["context", "level", "calls"]
     assert partition.inputs[1:] == partition.outputs[2:]
+
+
+def test_topk_takes_the_first_of_equal_values(harness):
+    case = Case("ties", lambda x: x.topk(40).indices, integers(0, 2, 40, dtype=torch.uint8))
+    (x,) = case.samples[0]
+    (places,) = Runner(harness.compile(case, "int"))(x.numpy())
+    assert places.tolist() == x.argsort(descending=True, stable=True).tolist()

@@ -56,7 +56,10 @@ def binary(g: Context, *operands: View, **options: object) -> View:
         return g.result(_quantized(g, op, *g.same_width(*values)), lead)
     if values[0].dtype is torch.bool or values[0].dtype.is_floating_point:
         return g.result(g.elementwise(op, *values), lead)
-    result = g.elementwise(op, *map(g.widen, values))
+    a, b = map(g.widen, values)
+    if op == "ARITHMETIC_RIGHT_SHIFT":  # TOSA leaves longer shifts undefined
+        b = g.elementwise("MINIMUM", b, 31)
+    result = g.elementwise(op, a, b)
     may_overflow = op in ("ADD", "SUB", "MUL", "INTDIV", "LOGICAL_LEFT_SHIFT")
     return g.result(wrapped(g, result) if may_overflow else g.requantize(result, g.out), lead)
 

@@ -20,7 +20,7 @@ _ZOOM = 32
 
 @lowers(lookup, *FUNCTIONS)
 def function(g: Context, x: View, *_: object) -> View:
-    name = g.node.target.__name__.split(".")[0].upper()  # type: ignore[union-attr]
+    name = str(g.node.target).split(".")[1].upper() if g.node.target in FUNCTIONS else ""
     if not is_float(g.node):
         return g.result(wrapped(g, g.elementwise(name, g.widen(x.value))) if name == "ABS" else x.value, x)
     if g.out.scale is None:
@@ -48,7 +48,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
     error = wanted[:-1] - (interpolated(knots) + 64) // 128
     # Near zero, 1 / x, rsqrt and log bend too fast. A second table, on a magnified input, holds what the first misses.
     near = slice(32768 - 32768 // _ZOOM, 32768 + 32768 // _ZOOM + 1)
-    low, high = g.node.args[0].meta.get("range", (-torch.inf, torch.inf))  # type: ignore[union-attr]
+    low, high = g.node.all_input_nodes[0].meta.get("range", (-torch.inf, torch.inf))
     reachable = wide.encoding.decode(torch.arange(-32768, 32768)[near])
     misses = error[near][(reachable >= low * (0.5 if low > 0 else 1)) & (reachable <= high)]
     if len(misses) and misses.abs().max() > 64 and _is_pole(exact, wide.encoding.step):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -134,17 +135,18 @@ def decompose_sqrt(x: Tensor) -> Tensor:
 
 
 @decomposes(aten.pow)
-def decompose_pow(x: Tensor | float, exponent: Tensor | float) -> Tensor:
+def decompose_pow(x: Tensor | float, exponent: Any) -> Tensor:
     """pow -> products for whole exponents, else exp(y * log x)"""
     if not isinstance(x, Tensor):
         x = torch.tensor(x)
     power = scalar_of(exponent) if isinstance(exponent, Tensor) else exponent
     shape = torch.broadcast_shapes(x.shape, getattr(exponent, "shape", ()))
+    if power is None and not torch.result_type(x, exponent).is_floating_point:
+        return _integer_power(*(v.to(torch.result_type(x, exponent)) for v in (x, exponent)))
     if power is None:
         magnitude = (exponent * x.float().abs().clamp(min=1e-37).log()).exp()
         never_negative = is_constant(x) and bool((x >= 0).all())
-        result = magnitude if never_negative else magnitude * torch.where(x < 0, torch.cos(exponent * math.pi), 1)  # type: ignore[arg-type]
-        return result if torch.result_type(x, exponent).is_floating_point else result.round()
+        return magnitude if never_negative else magnitude * torch.where(x < 0, torch.cos(exponent * math.pi), 1)
     if power != int(power):
         return (x.log() * power).exp().expand(shape)
     if power < 0:
@@ -152,6 +154,14 @@ def decompose_pow(x: Tensor | float, exponent: Tensor | float) -> Tensor:
     if power < 2:
         return x.expand(shape) if power else torch.ones(shape)
     return ((x * x).pow(int(power) // 2) * (x if power % 2 else 1)).expand(shape)
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By repeated squaring. A negative power of anything but 1 and -1 truncates to 0."""
+    result = ((exponent >= 0) | (x.abs() == 1)).to(x.dtype)
+    for bit in range(min(8 * x.dtype.itemsize, 31)):
+        result, x = result * torch.where((exponent >> bit) & 1 == 1, x, 1), x * x
+    return result
 
 
 def _atan(x: Tensor) -> Tensor:

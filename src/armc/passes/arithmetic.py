@@ -62,7 +62,7 @@ def _on_bools(op: Any, operands: list[Tensor]) -> Tensor:
 
 
 @rewrites("aten", aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default)
-def simplify_arithmetic(node: Node) -> Tensor | None:
+def simplify_arithmetic(node: Any) -> Tensor | None:
     """x + 0, x * 1, x * 0, (x * a) * b, x - a, maximum(x, a) -> fewer or plainer operators"""
     x, constant = arguments(node)
     if not is_constant(constant) or is_constant(x) or node.kwargs or not isinstance(x, Tensor):
@@ -81,7 +81,7 @@ def simplify_arithmetic(node: Node) -> Tensor | None:
         return torch.zeros(x.shape)
     if inner.target is node.target and not inner.kwargs and len(inner.users) == 1 and is_constant(inner.args[1]):
         source, first = arguments(inner)
-        return call_like(node, source, node.target(first.to(x.dtype), constant))  # type: ignore[operator]
+        return call_like(node, source, node.target(first.to(x.dtype), constant))
     return None
 
 
@@ -136,10 +136,10 @@ def decompose_ne(x: Tensor, y: Operand) -> Tensor:
 
 
 @rewrites("aten", aten.lt, aten.le)
-def mirror_comparisons(node: Node) -> Tensor:
+def mirror_comparisons(node: Any) -> Tensor:
     """x < y, x <= y -> y > x, y >= x"""
     x, y = arguments(node)
-    return (aten.gt if node.target.overloadpacket is aten.lt else aten.ge).Tensor(_tensor(y), x)  # type: ignore[union-attr]
+    return (aten.gt if node.target.overloadpacket is aten.lt else aten.ge).Tensor(_tensor(y), x)
 
 
 @decomposes(aten.isnan)

@@ -25,9 +25,9 @@ def _full(node: Node, value: Any) -> Tensor:
 
 
 @rewrites("aten", aten.full_like, aten.new_full, aten.fill.Scalar, *_FILLED_WITH)
-def full_like_to_full(node: Node) -> Tensor:
+def full_like_to_full(node: Any) -> Tensor:
     """full_like, zeros_like, fill and their kin -> full"""
-    return _full(node, _FILLED_WITH.get(node.target.overloadpacket, node.args[-1]))  # type: ignore[union-attr]
+    return _full(node, _FILLED_WITH.get(node.target.overloadpacket, node.args[-1]))
 
 
 @rewrites("aten", aten.scalar_tensor)
@@ -47,7 +47,7 @@ def _keywords(node: Node) -> Any:
 
 
 @rewrites("aten")
-def fold_constants(node: Node) -> Any:
+def fold_constants(node: Any) -> Any:
     """an operator on constants -> its result"""
     if isinstance(node.meta["val"], Tensor) and node.meta["val"].numel() == 0:
         return torch.zeros(shape_of(node))
@@ -55,7 +55,7 @@ def fold_constants(node: Node) -> Any:
         return None
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         raise CannotLowerError(_RANDOM)
-    return node.target(*arguments(node), **_keywords(node))  # type: ignore[operator]
+    return node.target(*arguments(node), **_keywords(node))
 
 
 @rewrites("aten")

@@ -124,7 +124,7 @@ def normalize_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
     """linear -> linear with a constant matrix and bias, or matmul"""
     if not is_constant(weight) or weight.dim() != 2 or not x.is_floating_point():
         y = x @ weight.t()
-    elif is_constant(bias) and bias.shape == weight.shape[:1]:  # type: ignore[union-attr]
+    elif bias is not None and is_constant(bias) and bias.shape == weight.shape[:1]:
         return None
     else:
         y = aten.linear(x, weight, torch.zeros(len(weight)))

@@ -34,13 +34,13 @@ def evaluate(
     return [live[y].expand(count, *live[y].shape) if is_constant(y) else live[y] for y in outputs_of(graph)]
 
 
-def _apply(node: Node, live: dict[Node, Any]) -> Any:
+def _apply(node: Any, live: dict[Node, Any]) -> Any:
     variables = [operand for operand in node.all_input_nodes if not is_constant(operand)]
 
     def one_sample(*tensors: Tensor) -> Any:
         bound = dict(zip(variables, tensors, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), lambda operand: bound.get(operand, live[operand]))
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return node.target(*args, **kwargs)
 
     if not variables:
         return one_sample()[None]

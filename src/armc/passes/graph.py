@@ -153,10 +153,10 @@ def _single_precision(arg: Any) -> Any:
     return arg.float() if is_constant(arg) and arg.is_floating_point() else arg
 
 
-def call_like(node: Node, *args: Any) -> Any:
+def call_like(node: Any, *args: Any) -> Any:
     """The operator of `node` on other arguments, as part of the same layer."""
     if not any(isinstance(arg, Symbol) for arg in tree_leaves(args)):
-        return node.target(*args, **node.kwargs)  # type: ignore[operator]
+        return node.target(*args, **node.kwargs)
     result = call(node.graph, node.target, *args, **node.kwargs)  # type: ignore[arg-type]
     result.node.meta["origin"] = origin_of(node)
     return result

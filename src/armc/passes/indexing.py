@@ -70,10 +70,10 @@ def decompose_index(x: Tensor, indices: list[Tensor | None]) -> Tensor:
 
 
 @rewrites("aten", aten.as_strided, aten.diagonal, aten.take)
-def rearrange_by_index(node: Node) -> Tensor:
+def rearrange_by_index(node: Any) -> Tensor:
     """as_strided, diagonal, take -> index_select"""
     x, *rest = arguments(node)
-    return _take(x, node.target(_positions(x), *rest) if node.target is not aten.take.default else rest[0] % x.numel())  # type: ignore[operator]
+    return _take(x, node.target(_positions(x), *rest) if node.target is not aten.take.default else rest[0] % x.numel())
 
 
 @decomposes(aten.slice_scatter)

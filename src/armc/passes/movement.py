@@ -16,9 +16,9 @@ _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.featur
 
 
 @rewrites("aten", aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, *_DROPOUTS)
-def remove_identities(node: Node) -> Tensor:
+def remove_identities(node: Any) -> Tensor:
     """clone, detach, contiguous, dropout -> nothing"""
-    if node.target.overloadpacket in _DROPOUTS and node.args[1] and node.args[2]:  # type: ignore[union-attr]
+    if node.target.overloadpacket in _DROPOUTS and node.args[1] and node.args[2]:
         raise CannotLowerError("dropout is in training mode; call model.eval() before exporting")
     return arguments(node)[0]
 
@@ -196,8 +196,8 @@ def decompose_unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 
 @rewrites("aten", aten.tril, aten.triu)
-def decompose_triangles(node: Node) -> Tensor:
+def decompose_triangles(node: Any) -> Tensor:
     """tril, triu -> where"""
     x, diagonal = arguments(node)
-    mask = node.target(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)  # type: ignore[operator]
+    mask = node.target(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)
     return torch.where(mask, x, torch.zeros((), dtype=x.dtype))

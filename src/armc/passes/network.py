@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from armc.errors import CannotLowerError, Origin, Refusal, UnsupportedError
@@ -27,6 +28,17 @@ _UNDECLARED_VIEWS = (operator.getitem, aten.dropout.default, aten.type_as.defaul
 _READS_ONLY_SHAPE = (aten.sym_size.int, aten.sym_numel.default, aten.size.default)
 
 
+class _FirstOfEquals(TorchFunctionMode):
+    """PyTorch leaves the order of equal values in topk open. armc takes the first, so its checks expect that."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not aten.topk.default or args[0].dim() == 0:
+            return func(*args, **kwargs or {})
+        x, count, *rest = args
+        dim, largest = [*rest, *(-1, True)[len(rest) :]][:2]
+        return [part.narrow(dim, 0, count) for part in x.sort(dim=dim, descending=largest, stable=True)]
+
+
 @dataclass
 class Network:
     """The graph takes the model's inputs, then its state, and gives the model's outputs, then the new state."""
@@ -38,7 +50,8 @@ class Network:
     @torch.no_grad()
     def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """What PyTorch gives for the exported program itself."""
-        results = self.program.graph_module(*_bind(self.program, list(self.state), [x.clone() for x in inputs]))
+        with _FirstOfEquals():
+            results = self.program.graph_module(*_bind(self.program, list(self.state), [x.clone() for x in inputs]))
         return _outputs(self.program, results)
 
 

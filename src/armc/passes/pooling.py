@@ -32,8 +32,8 @@ _UPSAMPLING = {
 }
 
 
-def _rank(node: Node) -> int:
-    name = node.target._opname  # type: ignore[union-attr]
+def _rank(node: Any) -> int:
+    name = node.target._opname
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
 
 
@@ -82,7 +82,7 @@ def decompose_max_pool(node: Node) -> Any:
 
 
 @rewrites("aten", aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
-def decompose_avg_pool(node: Node) -> Tensor:
+def decompose_avg_pool(node: Any) -> Tensor:
     """avg_pool -> a depthwise convolution, or mean"""
     x, kernel, stride, pad, *rest = arguments(node)
     rank, shape = _rank(node), shape_of(node)
@@ -94,7 +94,7 @@ def decompose_avg_pool(node: Node) -> Tensor:
     amounts = [amount for pair in reversed(list(zip(pad, ends, strict=True))) for amount in pair]
     convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
     counts = convolve(F.pad(ones, amounts), ones.new_ones(1, 1, *kernel), stride=stride)
-    factors = (node.target(ones, kernel, stride, pad, *rest) / counts).float()  # type: ignore[operator]
+    factors = (node.target(ones, kernel, stride, pad, *rest) / counts).float()
     x = F.pad(x, amounts)
     if all(n == 1 or s == k for n, s, k in zip(size, stride, kernel, strict=True)) and max(kernel) > 3:
         windows = x.reshape(*x.shape[:2], *(length for pair in zip(size, kernel, strict=True) for length in pair))

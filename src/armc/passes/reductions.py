@@ -123,6 +123,7 @@ def decompose_topk(x: Tensor, count: int, dim: int, largest: bool, *_: Any) -> t
         raise CannotLowerError(f"it takes one pass per value, and {count} exceeds {_MAX_TOP}; sort in the firmware")
     if x.dim() == 0:
         return x, torch.tensor(0)
+    x = x if x.is_floating_point() else x.int()
     keys = x if largest else _reversed_order(x)
     positions = torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
     lowest = -HUGE if x.is_floating_point() else torch.iinfo(torch.int32).min

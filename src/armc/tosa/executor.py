@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from armc.errors import InputError
 from armc.tosa.ir import Graph, Value
 
 Kernel = Callable[..., Tensor]
@@ -82,7 +83,7 @@ def kernel_for(value: Value) -> Kernel:
         case "CONCAT":
             return lambda *pieces: torch.cat(pieces, attrs["axis"])
         case "GATHER":
-            return lambda rows, indices: torch.stack([r[i] for r, i in zip(rows, indices, strict=True)])
+            return _gather
         case "PAD":
             pairs = zip(attrs["padding"][-2::-2], attrs["padding"][::-2], strict=True)
             padding = [amount for pair in pairs for amount in pair]
@@ -166,6 +167,12 @@ def interpolated(knots: Tensor) -> Tensor:
 def _table(table: Tensor) -> Kernel:
     table = interpolated(table) if table.dtype is torch.int16 else table
     return lambda q: table.index_select(0, q.int().add_(len(table) // 2).flatten()).reshape(q.shape)
+
+
+def _gather(rows: Tensor, indices: Tensor) -> Tensor:
+    if len(outside := indices[(indices < 0) | (indices >= rows.shape[1])]):  # TOSA leaves the result undefined
+        raise InputError(f"the data leads to the index {outside[0]} on an axis of length {rows.shape[1]}")
+    return torch.stack([r[i] for r, i in zip(rows, indices, strict=True)])
 
 
 def _max_pool(value: Value) -> Kernel:

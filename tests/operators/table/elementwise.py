@@ -82,6 +82,7 @@ CASES = [
     ),
     Case("remainder", lambda x: (x % 2, x % -3, x.fmod(2), x.clone().remainder_(2)), distinct(*X)),
     Case("pow", lambda x: (x**2, x**3, x**0.5, x**-1, x**1.7, 2**x, x**0, x.clone().pow_(2)), POSITIVE),
+    Case("pow_integers", torch.pow, integers(-3, 3, *X), integers(-2, 9, 10), only=("fp", "u55")),
     Case("pow_tensors", torch.pow, POSITIVE, UNIT),
     Case(
         "extremes", lambda x, y: (torch.maximum(x, y), torch.minimum(x, y), torch.max(x, y), torch.min(y, x)), X, (10,)
@@ -101,7 +102,9 @@ CASES = [
     Case("integer_division_by_constants", lambda x: (x // 7, x % 10, x // torch.arange(-21, 9, 3).add(1).int()), LARGE),
     Case("bitwise", lambda x, y: (x & y, x | y, x ^ y, ~x, x.clone().bitwise_and_(y)), LARGE, LARGE),
     Case("bitwise_constants", lambda x: (x & 255, x | 0x50, x ^ 1, x & -16, x & torch.arange(10).int()), LARGE),
-    Case("shifts", lambda x, y: (x << y, x >> y, x << 3, x >> 2, x.clone().bitwise_left_shift_(1)), WHOLE, SHIFTS),
+    Case(
+        "shifts", lambda x, y: (x << y, x >> y, x << 3, x.long() >> 40, x.clone().bitwise_left_shift_(1)), WHOLE, SHIFTS
+    ),
     Case(
         "equality", compared("eq", "ne"), lambda: torch.randint(3, X).float(), lambda: torch.randint(3, (10,)).float()
     ),
