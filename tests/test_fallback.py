@@ -77,12 +77,19 @@ def accumulates_across_parts(net, x):
     return net.b(net.total), before
 
 
+def keeps_a_transposed_copy(net, x):
+    y = (net.total + net.a(x)).transpose(2, 3).reshape(SHAPE) / 2
+    net.total.copy_(y)
+    return y, ranked(x)
+
+
 CASES = {
     "between": (between, 2),
     "parallel": (parallel, 2),
     "views around it": (lambda net, x: ranked(net.a(ranked(x.permute(0, 1, 3, 2)))).flatten(1), 1),
     "odd outputs": (lambda net, x: (y := net.a(x), ranked(y), y, x, torch.ones(3), net.total), 1),
     "state on the NPU": (accumulates_on_the_npu, 1),
+    "state that is an output": (keeps_a_transposed_copy, 1),
     "state across parts": (accumulates_across_parts, 2),
     "complex numbers": (lambda net, x: net.a(torch.fft.rfft(x).abs()), 1),
     "nothing for the NPU": (lambda net, x: ranked(x), 0),

@@ -20,7 +20,7 @@ from armc.passes.network import import_program
 from armc.pipeline import budgets, checks
 from armc.pipeline.assembly import Piece, assemble, whole_manifest
 from armc.pipeline.kernels import kernel_program, without_kernels
-from armc.pipeline.partition import Part, partition
+from armc.pipeline.partition import Part, ignore_strides, partition
 from armc.pipeline.runner import Runner
 from armc.pipeline.scores import Scorer
 from armc.pipeline.settings import Settings
@@ -41,6 +41,7 @@ class _Fallback:
     def __init__(self, model: Model, samples: Sequence[Sample] | None, settings: Settings, vela: Vela) -> None:
         self.model, self.settings, self.vela = model, settings, vela
         self.network = import_program(model.program, model.input_names)
+        ignore_strides(self.network.graph)
         self.notes = [*settings.notes, *model.notes]
         self.data: Source = "calibration"
         if samples is None:

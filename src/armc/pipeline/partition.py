@@ -13,10 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_structure
 
 from armc.artifacts.wiring import next_state
-from armc.passes.graph import inputs_of, is_constant, origin_of, outputs_of
+from armc.passes.graph import aten, inputs_of, is_constant, origin_of, outputs_of
 from armc.passes.network import Network
 
-_CHEAP = ("clone", "_to_copy", "_unsafe_view", "dropout", "quantize_per_tensor")
+_CHEAP = ("clone", "_to_copy", "dropout", "quantize_per_tensor")
+_STRIDE_FREE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
+_STRIDE_FREE[aten.view_as.default] = aten.reshape_as.default
 
 
 @dataclass
@@ -46,7 +48,11 @@ class Part:
             # What the importer reads an origin from. The node's name stands in for the file, to trace refusals back.
             stack = {"": (origin_of(node).module, "")}
             twins[node].meta |= {"nn_module_stack": stack, "stack_trace": f'File "{node.name}", line 0'}
-        graph.output(tuple(twins[y] for y in self.outputs.values()))
+        results = {name: twins[y] for name, y in self.outputs.items()}
+        for name in self.state:  # a program's signature tells updates from outputs by their nodes
+            y, results[name] = results[name], graph.call_function(aten.clone.default, (results[name],))
+            results[name].meta = dict(y.meta)
+        graph.output(tuple(results.values()))
         return GraphModule({}, graph), {twins[x].name: x.meta["val"] for x in constants}
 
     def program(self) -> ExportedProgram:
@@ -80,6 +86,14 @@ class Part:
             constants={**constants},
             verifiers=[TrainingIRVerifier],
         )
+
+
+def ignore_strides(graph: Graph) -> None:
+    """Importing drops memory formats, and a cut changes strides, so no view may count on them."""
+    for node in graph.nodes:
+        node.target = _STRIDE_FREE.get(node.target, node.target)
+        if node.target is aten.clone.default:
+            node.kwargs = {"memory_format": torch.contiguous_format}
 
 
 def partition(network: Network, input_names: Sequence[str], refused: Collection[Node]) -> list[Part]:
