@@ -88,6 +88,7 @@ CASES = {
     "parallel": (parallel, 2),
     "views around it": (lambda net, x: ranked(net.a(ranked(x.permute(0, 1, 3, 2)))).flatten(1), 1),
     "odd outputs": (lambda net, x: (y := net.a(x), ranked(y), y, x, torch.ones(3), net.total), 1),
+    "a constant alone": (lambda net, x: (net.total, ranked(net.a(x))), 1),
     "state on the NPU": (accumulates_on_the_npu, 1),
     "state that is an output": (keeps_a_transposed_copy, 1),
     "state across parts": (accumulates_across_parts, 2),

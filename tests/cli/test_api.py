@@ -50,3 +50,12 @@ def test_the_example_in_the_docs_runs():
     names = {}
     exec((ROOT / "docs" / "python.md").read_text().split("```python")[1].split("```")[0], names)
     assert [array.shape for array in names["outputs"].values()] == [(32, 1, 8, 14, 14)]
+
+
+def test_the_pte_counts_as_sram_only_where_it_lies_there():
+    model, x = nn.Linear(256, 256), torch.randn(1, 256)
+    shared = armc.compile(model, x, target="ethos-u85", memory_mode="Shared_Sram", max_sram="16K").manifest.estimate
+    alone = armc.compile(model, x, target="ethos-u85").manifest.estimate
+    assert shared.ram < 16 * 1024 < alone.flash < alone.ram
+    with pytest.raises(armc.BudgetError, match="Shared_Sram keeps out of SRAM"):
+        armc.compile(model, x, target="ethos-u85", max_sram="16K")

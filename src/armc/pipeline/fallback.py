@@ -59,10 +59,13 @@ class _Fallback:
         interpreter.run(*self.calibration.inputs(index))
         return dict(zip(self.network.graph.nodes, map(interpreter.env.get, self.module.graph.nodes), strict=True))
 
+    def expected(self, index: int) -> list[torch.Tensor]:
+        return self.network.eager([x.contiguous() for x in self.calibration.inputs(index)])
+
     def compile(self) -> Build:
         """Moves what the target refuses to the CPU until nothing is, which can take several rounds."""
         nodes, values = {f"{node.name}:0": node for node in self.network.graph.nodes}, self.values(0)
-        expected = self.network.eager(self.calibration.inputs(0))
+        expected = self.expected(0)
         checks.check_rewrites(expected, [values[y] for y in outputs_of(self.network.graph)], "importing")
         while True:
             self.settings.progress("Partitioning")
@@ -158,9 +161,7 @@ class _Fallback:
         actual = {index: runner(*(x.numpy() for x in calibration.inputs(index)[:count])) for index in calls}
         scorers = list(map(Scorer, (spec.name for spec in build.manifest.outputs), outputs_of(graph)))
         for index in judged or calls:
-            for scorer, floats, ours in zip(
-                scorers, self.network.eager(calibration.inputs(index)), actual[index], strict=False
-            ):
+            for scorer, floats, ours in zip(scorers, self.expected(index), actual[index], strict=False):
                 scorer.add(floats, ours)
         errors = [OutputError(name=each.name, sqnr=round(each.score().worst_sqnr, 1)) for each in scorers]
         build.manifest.errors = errors

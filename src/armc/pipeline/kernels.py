@@ -44,6 +44,9 @@ def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
         _Bound(part),
         tuple(values[x].clone(memory_format=torch.contiguous_format) for x in part.inputs.values()),
     )
+    if not sample:
+        arrays = (y.numpy() for y in module())
+        return Program([], [Tensor(y.dtype.name, y.shape, constant=y.tobytes()) for y in arrays], [])
     try:
         with warnings.catch_warnings(action="ignore"):
             edge = to_edge(

@@ -58,7 +58,7 @@ def verify_build(
         if exact and number < checked:
             exact(*inputs)
         expected, actual = network.eager([*sample, *state]), runner(*inputs)
-        state = expected[count:]
+        state = [y.contiguous() for y in expected[count:]]
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
             scorer.add(floats, ours)
         for index in classifiers:
