@@ -79,11 +79,10 @@ def verify(
     quiet: options.Quiet = False,
 ) -> None:
     """Measure a build against the float model."""
-    from armc import api
     from armc.report.verification import verification_report
 
     with working(quiet) as progress:
-        found = api.verify(pte, **options.api_keywords(context), progress=progress)
+        found = armc.verify(pte, **options.api_keywords(context), progress=progress)
     if as_json:
         show_json(found.model_dump(mode="json"))
     elif not quiet:
