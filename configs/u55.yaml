@@ -11,6 +11,5 @@ add:
     - argmax-by-ranks
     - gather-by-arithmetic
     - split-transposes
-    - split-channels
     - long-division
     - bitwise-by-fields

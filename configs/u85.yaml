@@ -10,6 +10,7 @@ add:
     - stage-constants
     - reduce-across-pixels
     - pad-by-concat
+    - split-channels
     - reduce-strides
     - reduce-dilations
     - fill-mac-array

@@ -45,9 +45,9 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
 
     kept = [axis for axis in x.order if x.shape[axis] > 1 and axis not in dims]
     is_pooling = len(kept) == 1 and x.is_stored_as([*(axis for axis in x.order if axis not in kept), *kept])
-    if is_pooling and g.out.scale and x.value.shape[::3] == (1, x.shape[kept[0]]) and len(x.value.shape) == 4:
-        if keepdim and min(x.value.shape[1:3]) > 1:
-            return g.result(_sum_image(g, x.value), x)
+    is_image = len(x.value.shape) == 4 and min(x.value.shape[1:3]) > 1
+    if is_pooling and is_image and keepdim and g.out.scale and x.value.shape[::3] == (1, x.shape[kept[0]]):
+        return g.result(_sum_image(g, x.value), x)
     return _reduce(g, x, dims, keepdim, step)
 
 
@@ -72,7 +72,7 @@ def _partial(x: Value, count: int) -> Encoding:
 
 
 def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
-    """A convolution with ones: unlike REDUCE_SUM it takes any axis and a zero point, and unlike AVG_POOL2D it rescales."""
+    """A convolution with ones: unlike REDUCE_SUM it takes any axis, and unlike AVG_POOL2D it rescales."""
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if inner == 1 and length <= 4096:
         if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1:

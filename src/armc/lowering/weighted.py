@@ -1,7 +1,7 @@
 """Convolutions, linear layers and matrix products."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,10 +16,10 @@ _GROUP_CHANNELS = 16  # narrower groups are merged, with zeros between them, to 
 
 
 def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
-    weight, bias = nodes = g.node.args[1:3]
-    if not all(map(is_constant, nodes)) or len(x.shape) < weight.meta["val"].dim() - 1:  # type: ignore[union-attr]
+    weight, bias = nodes = cast(Any, g.node.args[1:3])
+    if not all(map(is_constant, nodes)) or len(x.shape) < weight.meta["val"].dim() - 1:
         raise CannotLowerError("it is not in its plain form; enable convolutions-to-conv2d and normalize-linear")
-    filters, offsets, steps = weight.meta["val"], bias.meta["val"], weight.meta.get("steps")  # type: ignore[union-attr]
+    filters, offsets, steps = weight.meta["val"], bias.meta["val"], weight.meta.get("steps")
     filters = filters.permute(0, 2, 3, 1) if filters.dim() == 4 else filters[:, None, None]
     if g.out.scale is None:
         return Convolution(filters.to(g.out.dtype), offsets.to(g.out.dtype), None, g.out, **geometry)

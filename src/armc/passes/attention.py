@@ -1,6 +1,6 @@
 """Attention, softmax and their masks."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -92,14 +92,13 @@ def _unmask(node: Any) -> tuple[Tensor, Tensor | None]:
             if is_constant(keeps[side]) and not keeps[side].any():
                 value, keep = parts[1 - side]
                 return value.expand(shape_of(node)), chosen if keep is None else chosen & keep
-        return torch.where(condition, parts[0][0], parts[1][0]), torch.where(condition, *keeps)
+        return torch.where(condition, parts[0][0], parts[1][0]), torch.where(condition, keeps[0], keeps[1])
     if node.target in (aten.cat.default, aten.constant_pad_nd.default):
         return tensor_of(node), None
     (value, keep), rest = _unmask(node.args[0]), arguments(node)[1:]
     source = shape_of(node.args[0])
-    return call_like(node, value.expand(source), *rest), keep if keep is None else call_like(
-        node, keep.expand(source), *rest
-    )
+    moved = [x if x is None else call_like(node, x.expand(source), *rest) for x in (value, keep)]
+    return cast(Tensor, moved[0]), moved[1]
 
 
 @rewrites("aten", aten.softmax.int)

@@ -1,6 +1,6 @@
 """Folding constant gains and offsets into the weights beside them, and computing nothing twice."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,11 +54,9 @@ def fold_into_producer(node: Any) -> Tensor | None:
         return None
     constant = constant.expand(shape_of(node))
     for view in views:
-        order: Any = view.args[1]
+        source, order = cast(Any, view.args)
         is_reshape = view.target is aten.reshape.default
-        constant = (
-            constant.reshape(shape_of(view.args[0])) if is_reshape else constant.movedim(list(range(len(order))), order)
-        )  # type: ignore[arg-type]
+        constant = constant.reshape(shape_of(source)) if is_reshape else constant.movedim([*range(len(order))], order)
     x, weight, bias, *rest = arguments(layer)
     if x.dim() < weight.dim() - 1 or (values := _per_channel(constant, channel_axis(layer))) is None:
         return None

@@ -1,5 +1,6 @@
 """Moving slices towards the inputs, so that only what is used is computed, and each part has its own scale."""
 
+import itertools
 import math
 from typing import Any
 
@@ -27,7 +28,7 @@ def _is_divided(source: Node) -> bool:
     if not all(map(_is_plain_slice, source.users)) or len(source.users) > _MAX_PARTS:
         return False
     windows: list[Any] = sorted({user.args[1:4] for user in source.users})
-    return all(a[0] == b[0] and a[2] <= b[1] for a, b in zip(windows, windows[1:], strict=False))
+    return all(a[0] == b[0] and a[2] <= b[1] for a, b in itertools.pairwise(windows))
 
 
 def _through_reshape(

@@ -83,7 +83,7 @@ def calibration_for(network: Network, samples: Sequence[Sample]) -> Calibration:
 
 
 def _passed_state(network: Network, samples: Sequence[Sample], inputs: int, outputs: int) -> list[tuple[int, int]]:
-    """State that the caller passes in and gets back: later inputs and outputs alike in shape, and in size unless zero."""
+    """State that the caller passes in and gets back: later inputs and outputs alike in shape and magnitude."""
     places, nodes = list(range(1, inputs)), inputs_of(network.graph)
     if not places or outputs < 2:
         return []

@@ -76,7 +76,7 @@ def _usable(x: Tensor) -> Tensor:
 
 def _error_weights(teacher: Graph, calibration: Calibration) -> dict[int, Tensor]:
     """By float output, so that scores count as much as the pixel coordinates beside them."""
-    results = evaluate(teacher, calibration.together(teacher))
+    results = evaluate(teacher, next(calibration.batches(teacher, calibration.spread(24))))
     return {
         index: error_weights(node, _usable(results[index]).square().mean(0))
         for index, node in enumerate(outputs_of(teacher))

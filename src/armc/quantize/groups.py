@@ -65,14 +65,15 @@ def _scaled_inputs(node: Any) -> list[Node]:
 
 
 def _repetitions(graph: Graph, weight_users: Sequence[list[Node]]) -> list[list[Node]]:
-    """The nodes that do the same in every step of a recurrent layer. With one scale they share tables and biases too."""
+    """The nodes that do the same in every step of a recurrent layer. With one scale they share their tables."""
     shared = [users for users in weight_users if len(users) > 2 and len({origin_of(node) for node in users}) == 1]
     roles: dict[Node, tuple[Any, ...]] = {node: (index,) for index, users in enumerate(shared) for node in users}
     for node in graph.nodes if shared else ():
         known = [(*roles[x], place) for place, x in enumerate(node.all_input_nodes) if x in roles]
-        if known and node not in roles and is_float(node) and len(nearest := min(known, key=len)) < 32:
-            if origin_of(node) == origin_of(shared[nearest[0]][0]):
-                roles[node] = (*nearest, node.target, shape_of(node), formula_of(node))
+        if not known or node in roles or not is_float(node):
+            continue
+        if len(nearest := min(known, key=len)) < 32 and origin_of(node) == origin_of(shared[nearest[0]][0]):
+            roles[node] = (*nearest, node.target, shape_of(node), formula_of(node))
     alike: dict[tuple[Any, ...], list[Node]] = {}
     for node, role in roles.items():
         alike.setdefault(role, []).append(node)

@@ -32,7 +32,9 @@ class Hardware:
         """Of a convolution or linear layer. A depthwise one uses an eighth of the MAC array."""
         weight = shape_of(node.args[1])  # type: ignore[arg-type]
         taps = math.prod(weight[2:]) * max(weight[1], 8)
-        return elements(node) * max(taps * (1 + wide_input) / self.macs, self.pass_cycles * (1 if wide_input else 2 / 3))
+        return elements(node) * max(
+            taps * (1 + wide_input) / self.macs, self.pass_cycles * (1 if wide_input else 2 / 3)
+        )
 
     def cycles(self, node: Node, wide_inputs: dict[Node, bool], wide_output: bool) -> float:
         wide, size = any(wide_inputs.values()), elements(node)

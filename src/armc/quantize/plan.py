@@ -125,7 +125,7 @@ class Plan:
     def sensitivity(self) -> Sensitivity:
         """On samples that were not fitted to, as far as they go, so that clipping and overfitting show."""
         narrow = {node: self.encoding(node, wide=False) for group in self.groups for node in group.sources}
-        trials = {}
+        trials: dict[Node, tuple[Tensor, Tensor]] = {}
         for layer in self.observed.layers:
             weight, drift = layer.round(layer.trial_steps, self.compensates)
             trials |= dict.fromkeys(layer.nodes, (weight - layer.weight, drift))
@@ -149,7 +149,7 @@ class Plan:
         return {g: (self.noise([g]), self.noise([g]) * (self._headroom(g) / 128) ** 2) for g in self.groups}
 
     def _headroom(self, group: Group) -> float:
-        """Sixteen bits have range to spare, unless the tensor is very sensitive, or a table spreads 512 knots over it."""
+        """Sixteen bits have range to spare, unless the tensor is very sensitive or feeds a table's 512 knots."""
         feeds_table = any(formula_of(user) for leaf in group.leaves for user in leaf.users)
         harmless = 128 * math.sqrt(noise_of(50) / (self.noise([group]) + 1e-30))
         return max(1, min(harmless, 1.5 if feeds_table else 3))
@@ -182,7 +182,7 @@ class Plan:
 
 
 def _is_inside_a_norm(group: Group) -> bool:
-    """Squares on their way into a sum, and sums on their way into a function such as 1 / x, span too much for 8 bits."""
+    """Squares that go into a sum, and sums that go into a function such as 1 / x, span too much for 8 bits."""
     users = [user for leaf in group.leaves for user in leaf.users]
     sources = {node.target for node in group.sources}
     if sources == {aten.sum.dim_IntList} and not group.is_output:

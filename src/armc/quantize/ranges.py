@@ -33,9 +33,8 @@ class Histogram:
     is_masked: bool = False
 
     def add(self, node: Node, batch: Tensor) -> None:
-        rows = batch.permute(0, *sorted(range(1, batch.dim()), key=lambda dim: -batch.stride(dim))).reshape(
-            len(batch), -1
-        )
+        as_stored = sorted(range(1, batch.dim()), key=lambda dim: -batch.stride()[dim])
+        rows = batch.permute(0, *as_stored).reshape(len(batch), -1)
         lows, highs = rows.amin(1), rows.amax(1)
         if not (lows.min() > -HUGE / 10 and highs.max() < HUGE / 10):
             if node.op == "placeholder" and rows.isnan().any():

@@ -29,16 +29,16 @@ def results_of(graph: Graph) -> list[Node]:
     return list(dict.fromkeys(node for node in candidates if is_float(node) and not is_constant(node)))
 
 
-def parts_of(node: Node) -> Tensor:
+def parts_of(node: Any) -> Tensor:
     """For each element, which of the concatenated pieces it belongs to: scores count apart from pixel coordinates."""
     if node.target in VIEWS:
-        return node.target(parts_of(node.args[0]), node.args[1])  # type: ignore[arg-type, operator]
+        return node.target(parts_of(node.args[0]), node.args[1])
     if node.target is not aten.cat.default:
         return torch.zeros(shape_of(node), dtype=torch.int64)
     pieces: list[Tensor] = []
-    for piece in node.args[0]:  # type: ignore[union-attr]
+    for piece in node.args[0]:
         pieces.append(parts_of(piece) + (pieces[-1].max() + 1 if pieces else 0))
-    return torch.cat(pieces, node.args[1])  # type: ignore[arg-type]
+    return torch.cat(pieces, node.args[1])
 
 
 def error_weights(node: Node, energy: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def error_weights(node: Node, energy: Tensor) -> Tensor:
 
 class Sensitivity:
     def __init__(self, encodings: dict[Node, Encoding], trials: dict[Node, tuple[Tensor, Tensor]]) -> None:
-        """`encodings` are those of the tensors that get rounded, and `trials` the errors of layers' weights and biases."""
+        """`encodings` are those of the tensors that get rounded, and `trials` errors of weights and biases."""
         self.encodings, self.trials = encodings, trials
         self.noise: dict[Node, float] = defaultdict(float)  # from storing a tensor in its encoding
         self.trial_noise: dict[Node, float] = defaultdict(float)

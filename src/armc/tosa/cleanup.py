@@ -1,5 +1,6 @@
 """Rewrites that make any TOSA graph smaller. Each keeps every integer as it is."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -50,7 +51,7 @@ def merge_transposes(g: Rewriter, value: Value) -> Value | None:
         return None
     # Cut the tensor in between wherever either transpose cuts it. That works if each cut divides the next.
     cuts = sorted({middle.size, *_strides(middle.shape), *_strides(first.shape)}, reverse=True)
-    if any(outer % inner for outer, inner in zip(cuts, cuts[1:], strict=False)):
+    if any(outer % inner for outer, inner in itertools.pairwise(cuts)):
         return None
 
     def pieces(shape: tuple[int, ...], axis: int) -> list[int]:
@@ -101,10 +102,10 @@ def sink_reshapes(g: Rewriter, value: Value) -> Value | None:
     for branch, other in (total.inputs, total.inputs[::-1]):
         inner, shortcut = branch.inputs[0], other.inputs[0]
         shape = under_reshapes(inner).shape
-        if g.private(inner, "RESHAPE") and shape != value.shape:
-            if ("RESHAPE", (under_reshapes(shortcut),), shortcut.encoding, shape) in g.seen:
-                operands = (g.repeat(x, g.reshape(x.inputs[0], shape), shape=shape) for x in total.inputs)
-                return g.repeat(value, g.repeat(total, *operands, shape=shape), shape=shape)
+        is_reshaped_already = ("RESHAPE", (under_reshapes(shortcut),), shortcut.encoding, shape) in g.seen
+        if g.private(inner, "RESHAPE") and shape != value.shape and is_reshaped_already:
+            operands = (g.repeat(x, g.reshape(x.inputs[0], shape), shape=shape) for x in total.inputs)
+            return g.repeat(value, g.repeat(total, *operands, shape=shape), shape=shape)
     return None
 
 

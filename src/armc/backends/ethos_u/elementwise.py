@@ -98,7 +98,7 @@ def multiply_by_depthwise(g: NpuRewriter, value: Value) -> Value | None:
 @rewrites("npu", *(ELEMENTWISE - {"RESCALE", "CLAMP", "TABLE", "CAST", "IDENTITY"}))
 def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
     """a constant operand in slow memory -> a copy of it in SRAM"""
-    # The elementwise unit reads in short bursts, and a broadcast operand again and again; a copy reads once, in long ones.
+    # The elementwise unit reads in short bursts, and a broadcast operand again and again. A copy reads it once.
     if g.target.weight_bytes_per_cycle >= 2:
         return None
 

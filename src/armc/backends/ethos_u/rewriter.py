@@ -26,7 +26,7 @@ class NpuRewriter(Rewriter):
         self.has_reshaped = False
 
     def cheapest(self, key: object, x: Value, forms: Sequence[Form]) -> int:
-        """Which of some ways to compute one thing from `x` costs least. The first wins unless another is clearly better.
+        """Which way to compute one thing from `x` costs least. The first wins unless another is clearly better.
 
         `key` is what the answer depends on, so that like layers are priced once.
         """

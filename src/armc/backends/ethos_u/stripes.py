@@ -70,10 +70,9 @@ def _needs(value: Value, rows: Rows) -> list[Rows | None] | None:
 def _can_stripe(value: Value) -> bool:
     if not value.inputs or not _is_image(value) or not _is_image(value.inputs[0]) or value.shape[1] < 2:
         return False
-    if value.op in _WINDOWED and any(
-        first >= last for ((first, last), *_) in (_needs(value, (r, r + 1)) for r in (0, value.shape[1] - 1))
-    ):  # type: ignore[misc]
-        return False
+    if value.op in _WINDOWED:  # a stripe must not read padding alone
+        windows = (_window(value, (row, row + 1)) for row in (0, value.shape[1] - 1))
+        return all(last > 0 and first < value.inputs[0].shape[1] for first, last in windows)
     return _needs(value, (0, 1)) is not None
 
 
@@ -148,7 +147,8 @@ def _transient(graph: Graph, limit: int) -> set[Value]:
 @rewrites("npu", WHOLE_GRAPH)
 def compute_in_stripes(g: NpuRewriter, limit: int) -> list[Value]:
     """operators on large images -> the same on a few rows at a time, then CONCAT"""
-    transient, replacements = _transient(g.graph, limit), {}
+    transient = _transient(g.graph, limit)
+    replacements: dict[Value, Value] = {}
     for value in g.graph.operators():
         value.inputs = tuple(replacements.get(x, x) for x in value.inputs)
         if value in transient or not transient.intersection(value.inputs):
@@ -157,10 +157,8 @@ def compute_in_stripes(g: NpuRewriter, limit: int) -> list[Value]:
         largest = max(map(_stored_bytes, region[:-1]))
         count = min(math.ceil(2.5 * largest / limit), _MAX_STRIPES, value.shape[1] // 2)
         if largest > limit and count > 1:
-            height, bottom = (
-                2 * math.ceil(value.shape[1] / count / 2),
-                value.shape[1],
-            )  # the array takes two rows at once
+            # The MAC array takes two rows at once.
+            height, bottom = 2 * math.ceil(value.shape[1] / count / 2), value.shape[1]
             stripes = [_stripe(g, region, (top, min(top + height, bottom))) for top in range(0, bottom, height)]
             replacements[value] = g.concat(stripes, 1)
     g.graph.outputs = [replacements.get(y, y) for y in g.graph.outputs]

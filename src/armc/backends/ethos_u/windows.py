@@ -126,7 +126,7 @@ def _by_phases(g: Builder, layer: Convolution, x: Value) -> Value:
 
 def _by_rows(g: Builder, layer: Convolution, x: Value) -> Value:
     """A signal cut into rows as long as the dilation has its taps above one another."""
-    step, (before, after) = layer.dilation[1], layer.pad[2:]
+    step, before = layer.dilation[1], layer.pad[2]
     length = _output_length(layer, x, 1)
     x = g.pad(x, 2, before % step, -(x.shape[2] + before % step) % step)
     rows = g.reshape(x, (x.shape[0], -1, step, x.shape[3]))
@@ -244,8 +244,8 @@ def separate_max_pool(g: NpuRewriter, value: Value) -> Value | None:
     (height, width), stride, pad = (value.attrs[key] for key in ("kernel", "stride", "pad"))
     if max(width, 4) * stride[0] + max(height, 4) >= 0.8 * height * width:
         return None
-    rows = g.max_pool(value.inputs[0], (1, width), (1, stride[1]), (0, 0, *pad[2:]))
-    return g.max_pool(rows, (height, 1), (stride[0], 1), (*pad[:2], 0, 0))
+    rows = g.max_pool(value.inputs[0], (1, width), (1, stride[1]), (0, 0, pad[2], pad[3]))
+    return g.max_pool(rows, (height, 1), (stride[0], 1), (pad[0], pad[1], 0, 0))
 
 
 @rewrites("npu", "RESCALE")
