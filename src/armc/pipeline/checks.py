@@ -64,7 +64,10 @@ class _Comparison(Interpreter):
             return result
         view = self.lowered.views[twin]
         encoding, actual = view.encoding, logical(self.values[view.value], view)
-        tolerance = 0 if not result.is_floating_point() else 1 if encoding.dtype is torch.int8 else 128
+        tolerance: float = 0 if not result.is_floating_point() else 1 if encoding.dtype is torch.int8 else 128
+        # Where float32 operands cancel, as in the mean of a centred tensor, their own rounding is all that is left.
+        operands = (self.env[x].abs().max().item() for x in node.all_input_nodes if self.env[x].is_floating_point())
+        tolerance += 2**-16 * min(max(operands, default=0), 1e9) / encoding.step * result.is_floating_point()
         error = (encoding.encode(result).double() - actual.double()).abs().where(result.isfinite(), 0).max().item()
         if error > tolerance + self.lowered.slack.get(twin, 0) + 0.5:
             origin = origin_of(twin)

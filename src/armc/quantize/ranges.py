@@ -92,6 +92,8 @@ def required_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
                 values.append(min((peaks or [histograms[node]])[0].lows) - _MASK_DEPTH)
             elif any(formula_of(user) for user in node.users):
                 values.append(-0.7 * _MASK_DEPTH)
+            for total in (histograms[u] for u in node.users if u.target is aten.add.Tensor and u in histograms):
+                values.append(min(total.lows) - max(total.highs) - 2 * _MASK_DEPTH)
     return min(values), max(values)
 
 

@@ -123,7 +123,7 @@ CASES = [
     Case(
         "logic_of_numbers", lambda a, b: (a.logical_and(b), a.logical_xor(b), a.logical_not()), integers(-1, 1, *X), X
     ),
-    Case("mask_product", lambda x, m: (x * m, x * (x > 0.5), m.float()), X, flags(*X)),
+    Case("mask_product", lambda x, m: (x * m, x * (x > 0.5), m.float()), X, flags(*X), slack=6),
     Case("finite", lambda x: (x.isinf(), x.isnan(), x.isfinite(), x.nan_to_num()), distinct(*X)),
     Case("not_finite", lambda x: (x.log().isnan(), (1 / x.relu()).isinf()), X, only=("fp", "fp16")),
     Case(

@@ -85,7 +85,7 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
 
 def affordable_runs(graph: Graph) -> int:
     """Vela's time goes with the weights and the operators."""
-    return _BUDGET // sum(value.size if value.is_constant else 3000 for value in graph.operators())
+    return _BUDGET // sum((value.size if value.is_constant else 3000 for value in graph.operators()), 1)
 
 
 def _scheduler(limit: int) -> Scheduler:

@@ -252,7 +252,7 @@ def separate_max_pool(g: NpuRewriter, value: Value) -> Value | None:
 def sum_by_matmul(g: NpuRewriter, value: Value) -> Value | None:
     """a depthwise convolution that adds up a whole image -> MATMUL with ones"""
     # A convolution fetches ten bytes of scale and bias for every channel, which here has only one result.
-    if g.target.family != "u85" or value.size != value.shape[-1] or (found := Convolution.match(value)) is None:
+    if g.target.family != "u85" or math.prod(value.shape[:-1]) > 1 or (found := Convolution.match(value)) is None:
         return None
     layer, x = found
     if not layer.depthwise or any(layer.pad) or layer.kernel != x.shape[1:3] or x.shape[3] != value.size:
