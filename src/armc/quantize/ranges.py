@@ -18,7 +18,7 @@ from armc.tosa.ir import Encoding
 Range = tuple[float, float]
 
 _BINS = 1024
-_MAX_COUNTED = 1 << 17  # elements per sample; the extremes are always exact
+_MAX_COUNTED = 1 << 15  # elements per sample; the extremes are always exact
 _MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 _CLIPPING_WEIGHT = 4.0  # clipping errs in one direction, on the values that matter most
 
@@ -46,7 +46,7 @@ class Histogram:
         self.highs += highs.tolist()
         low, high = min(self.lows), max(self.highs)
         stride = _coprime_stride(rows.shape[1])
-        counted = rows[:, ::stride]
+        counted = rows[:, ::stride].contiguous()
         counts = torch.histc(counted, _BINS, low, high) * stride if low < high else torch.zeros(_BINS)
         width = (high - low) / _BINS
         moved = ((self.points - low) / (width or 1)).long().clamp(0, _BINS - 1)

@@ -13,7 +13,7 @@ from torch.fx import Node
 from armc.passes.graph import aten
 
 _MAX_COLUMNS = 1024  # wider layers are cut into blocks that do not compensate for one another
-_PANEL = 64
+_PANEL = 32
 
 
 class Layer:
@@ -38,7 +38,7 @@ class Layer:
 
     def observe(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> None:
         """`share` is the part of all samples that this batch is."""
-        wanted = math.ceil(max(4 * self.width, 2048) * share)
+        wanted = math.ceil(max(4 * self.width, min(48 * self.width, 2048)) * share)
         if node.target is aten.conv2d.default:
             patches = _patches(node, batch.flatten(0, 1), self.weight.shape[2:])
         else:
@@ -46,7 +46,7 @@ class Layer:
         total = math.prod(patches.shape[:3])
         chosen = torch.randint(total, (wanted,), generator=generator) if total > 2 * wanted else torch.arange(total)
         rows = patches[torch.unravel_index(chosen, patches.shape[:3])].reshape(len(chosen), self.groups, -1)
-        columns = self._blocked(rows.transpose(0, 1).nan_to_num(0, 0, 0))
+        columns = self._blocked(rows.transpose(0, 1).contiguous().nan_to_num(0, 0, 0))
         self.count += len(chosen)
         self._sum += columns.sum(2)
         self._products.baddbmm_(columns, columns.mT)
@@ -70,7 +70,7 @@ class Layer:
         )
         covariance = covariance * (1 - doubt) + torch.diag_embed(doubt * variance + floor)
         order = variance.argsort(dim=1, stable=True)  # rising, because the last column is rounded first
-        ordered = covariance.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+        ordered = _rows(_rows(covariance, order).mT, order)
         lower, failed = torch.linalg.cholesky_ex(ordered)
         if failed.any():
             lower = torch.diag_embed(ordered.diagonal(dim1=1, dim2=2).abs().sqrt())
@@ -111,16 +111,21 @@ class Layer:
         """The rounded weights, and what to add to the bias."""
         scaled = self.weight.flatten(1) / steps[:, None]
         if not compensated or self.grid is not None:
-            return (scaled.round().clamp(-127, 127) * steps[:, None]).reshape(self.weight.shape), torch.zeros(
-                len(steps)
-            )
+            nearest = scaled.round().clamp(-127, 127) * steps[:, None]
+            return nearest.reshape(self.weight.shape), torch.zeros(len(steps))
         order, upper, _ = self._factors
         exact = self._blocked(scaled.unflatten(0, (self.groups, -1)))
-        ordered = _round_in_turn(exact.take_along_dim(order[..., None], 1), upper)
-        whole = ordered.take_along_dim(order.argsort(1)[..., None], 1)
+        ordered = _round_in_turn(_rows(exact, order), upper)
+        whole = _rows(ordered, order.argsort(1))
         drift = (self.mean[:, None] @ (exact - whole)).reshape(self.groups, self.blocks, -1).sum(1).flatten()
         rows = whole.unflatten(0, (self.groups, self.blocks)).permute(0, 3, 1, 2).flatten(2)[..., : self.columns]
         return (rows.flatten(0, 1) * steps[:, None]).reshape(self.weight.shape), drift * steps
+
+
+def _rows(matrices: Tensor, order: Tensor) -> Tensor:
+    """Each matrix with its rows in its own order."""
+    places = order + torch.arange(len(order))[:, None] * order.shape[1]
+    return matrices.contiguous().flatten(0, 1).index_select(0, places.flatten()).reshape(matrices.shape)
 
 
 def _round_in_turn(exact: Tensor, upper: Tensor) -> Tensor:

@@ -118,22 +118,26 @@ def _convolution(value: Value) -> Kernel:
         filters, groups = weight.data.permute(0, 3, 1, 2).float(), 1
     else:
         filters, groups = weight.data.flatten(2).permute(2, 0, 1)[:, None].float(), x.shape[3]
-    largest = filters.abs().sum((1, 2, 3)).double() * _span(x, attrs["input_zp"]) + bias.data.abs()
-    dtype = _exact_float(value, largest.max().item())
+    is_float, zero_point = value.dtype.is_floating_point, attrs["input_zp"].item()
+    dtype = _exact_float(value, filters.abs().sum((1, 2, 3), dtype=torch.float64).max().item() * 256)
     filters = filters.to(dtype, memory_format=torch.channels_last)
-    offsets, zero_point = bias.data.to(dtype).expand(value.shape[3]).contiguous(), attrs["input_zp"].item()
     top, bottom, left, right = attrs["pad"]
     _, height, width, _ = value.shape
     # Padding both ends by the larger amount, and cropping the result, saves a copy of the input.
     symmetric = top >= bottom and left >= right
 
-    def convolve(q: Tensor, *_: Tensor) -> Tensor:
+    def sums(q: Tensor) -> Tensor:
         image = q.to(dtype, copy=True).sub_(zero_point).permute(0, 3, 1, 2)
         if not symmetric:
             image = F.pad(image, (left, right, top, bottom))
         padding = (top, left) if symmetric else 0
-        result = F.conv2d(image, filters, offsets, attrs["stride"], padding, attrs["dilation"], groups)
-        return result.permute(0, 2, 3, 1)[:, :height, :width].to(value.dtype)
+        result = F.conv2d(image, filters, None, attrs["stride"], padding, attrs["dilation"], groups)
+        return result.permute(0, 2, 3, 1)[:, :height, :width].to(dtype if is_float else value.dtype)
+
+    def convolve(q: Tensor, *_: Tensor) -> Tensor:
+        """A byte at a time, because torch's float32 kernels are many times faster than those for float64."""
+        total = sums(q & 255).add_(sums(q >> 8), alpha=256) if q.dtype is torch.int16 else sums(q)
+        return total.add_(bias.data).to(value.dtype)
 
     return convolve
 
