@@ -13,6 +13,7 @@ add:
     - fuse-tables
   quantize:
     - equalize-channels
+    - balance-concatenations
     - clip-ranges
     - compensate-rounding
     - widen-tensors

@@ -1,6 +1,8 @@
 # Ethos-U55: as the U85, and what it lacks is emulated.
 format: 1
 extends: u85
+disable:
+  - prune-weights
 add:
   npu:
     - bools-to-integers

@@ -4,6 +4,7 @@ extends: tosa-int
 add:
   quantize:
     - coarsen-weights
+    - prune-weights
   npu:
     - avoid-pooling-unit
     - multiply-by-depthwise
@@ -17,5 +18,4 @@ add:
     - shuffle-by-concat
     - copy-elementwise
     - separate-max-pool
-    - sum-by-matmul
     - compute-in-stripes

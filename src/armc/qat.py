@@ -58,7 +58,7 @@ def prepare_qat(
     with open_compilation(_shaken(loaded, seed=0), settings) as compilation:
         compilation.check_support()
         route = compilation.route(samples)
-        graph = route.quantize(route.wishes, Tally()).graph
+        graph = route.quantize(route.wishes, Tally(), for_training=True).graph
     twin = Compilation(_shaken(loaded, seed=1), settings, None).network.graph
     trainable = Trainable(graph, _learned(graph, compilation.network.graph, twin), route.calibration.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None

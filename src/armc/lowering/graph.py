@@ -32,17 +32,14 @@ class Lowered:
 def lower(graph: Graph, pairs: Sequence[tuple[int, int]] = (), float_dtype: torch.dtype = torch.float32) -> Lowered:
     """`pairs` are inputs and outputs that carry one state, and so need one layout."""
     inputs = inputs_of(graph)
-    orders = [channels_last(len(shape_of(node))) for node in inputs]
+    choices = [(tuple(range(rank)), channels_last(rank)) for rank in (len(shape_of(node)) for node in inputs)]
+    orders = [both[len(both[0]) > 3] for both in choices]  # images are usually convolved, and sequences usually not
     best = _lower(graph, orders, pairs, float_dtype)
-    plain = [tuple(sorted(order)) for order in orders]
-    movable = [index for index, view in enumerate(best.inputs) if not view.is_stored_as(plain[index])]
-    trials = [movable] + ([[index] for index in movable] if 1 < len(movable) <= 4 else [])
-    for trial in trials:
+    movable = [i for i, view in enumerate(best.inputs) if not all(map(view.is_stored_as, choices[i]))]
+    for trial in [movable] + ([[index] for index in movable] if 1 < len(movable) <= 4 else []):
         if not trial or not _transposed_elements(best):
             break
-        other = [
-            (channels_last(len(o)) if o == plain[i] else plain[i]) if i in trial else o for i, o in enumerate(orders)
-        ]
+        other = [choices[i][order == choices[i][0]] if i in trial else order for i, order in enumerate(orders)]
         candidate = _lower(graph, other, pairs, float_dtype)
         if _transposed_elements(candidate) < _transposed_elements(best):
             best, orders = candidate, other

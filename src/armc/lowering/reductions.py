@@ -14,6 +14,8 @@ from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Encoding, Value
 
 _MAX_TAPS = 64  # the tallest kernel of a U55
+_MAX_POOLED = 4096
+_FEW_TAPS = 16  # more are added faster by columns, because one position leaves most of the MAC array idle
 
 
 def _reduce(g: Context, x: View, dims: Sequence[int], keepdim: bool, step: Callable[[Value, int, bool], Value]) -> View:
@@ -54,21 +56,30 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
 def _sum_image(g: Context, x: Value) -> Value:
     """In the image's own shape, because Vela copies a tensor that one reader reshapes and another does not."""
     _, height, width, channels = x.shape
-    if height * width <= _MAX_TAPS:
+    if height * width <= _FEW_TAPS:
         return Convolution.exact(torch.ones(channels, height, width, 1), x, g.out, depthwise=True).build(g, x)
     taps = math.ceil(height / math.ceil(height / _MAX_TAPS))
     bands = [g.narrow(x, 1, top, min(taps, height - top)) for top in range(0, height, taps)]
     layers = (
         Convolution.exact(torch.ones(channels, b.shape[1], 1, 1), x, _partial(x, taps), depthwise=True) for b in bands
     )
-    return _quantized_sum(
-        g, g.concat([layer.build(g, band) for layer, band in zip(layers, bands, strict=True)], 2), 2, g.out
-    )
+    columns = g.concat([layer.build(g, band) for layer, band in zip(layers, bands, strict=True)], 2)
+    return _sum_columns(g, columns, g.out)
+
+
+def _sum_columns(g: Context, columns: Value, out: Encoding) -> Value:
+    """Pooling needs no scale and bias for each channel, which take longer to fetch than a row takes to add."""
+    if columns.shape[2] > _MAX_POOLED:
+        return _quantized_sum(g, columns, 2, out)
+    total = g.sum_of_rows(columns)
+    g.slack[g.node] = g.slack.get(g.node, 0) + total.encoding.step / out.step
+    return g.requantize(total, out)
 
 
 def _partial(x: Value, count: int) -> Encoding:
     """Sixteen bits that cannot overflow; sums of up to 128 8-bit values are exact."""
-    return Encoding(torch.int16, x.encoding.step * (count if x.dtype is torch.int16 else max(1, count / 128)))
+    factor = count if x.dtype is torch.int16 else 2 ** (count - 1).bit_length() / 128
+    return Encoding(torch.int16, x.encoding.step * factor)
 
 
 def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
@@ -90,7 +101,7 @@ def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
         rows = g.reshape(padded, (1, taps, width, inner) if inner > 1 else (1, taps, 1, width))
         ones = torch.ones(rows.shape[3], taps, 1, 1)
         first = Convolution.exact(ones, x, _partial(x, taps), depthwise=True).build(g, rows)
-        return _quantized_sum(g, first, 2 if inner > 1 else 3, out)
+        return _sum_columns(g, first, out) if inner > 1 else _quantized_sum(g, first, 3, out)
     if length > 256:
         width = math.ceil(length / 128)
         pieces = g.reshape(g.pad(x, axis, 0, 128 * width - length), (outer, 128, width * inner))

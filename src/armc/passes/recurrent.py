@@ -9,49 +9,56 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten
+from armc.passes.graph import arguments, aten, is_constant
 from armc.registry import rewrites
 
 MAX_STEPS = 1024
 
 State = list[Tensor]
-Cell = Callable[[State, State, State], State]  # the gates' parts from the input and from the state, and the state
+Cell = Callable[[State, State], State]  # from what goes into the gates, and the state
 
 
-def _lstm(from_input: State, from_state: State, state: State) -> State:
-    write, keep, candidate, read = (a + b for a, b in zip(from_input, from_state, strict=True))
+def _lstm(gates: State, state: State) -> State:
+    write, keep, candidate, read = gates
     memory = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
     return [read.sigmoid() * memory.tanh(), memory]
 
 
-def _gru(from_input: State, from_state: State, state: State) -> State:
-    reset, keep = ((from_input[gate] + from_state[gate]).sigmoid() for gate in (0, 1))
-    candidate = (from_input[2] + reset * from_state[2]).tanh()
-    return [candidate + keep * (state[0] - candidate)]
+def _gru(gates: State, state: State) -> State:
+    reset, keep, from_input, from_state = gates
+    candidate = (from_input + reset.sigmoid() * from_state).tanh()
+    return [candidate + keep.sigmoid() * (state[0] - candidate)]
 
 
 _CELLS: dict[str, tuple[Cell, int]] = {
     "lstm": (_lstm, 4),
     "gru": (_gru, 3),
-    "rnn_tanh": (lambda a, b, _: [(a[0] + b[0]).tanh()], 1),
-    "rnn_relu": (lambda a, b, _: [(a[0] + b[0]).relu()], 1),
+    "rnn_tanh": (lambda gates, _: [gates[0].tanh()], 1),
+    "rnn_relu": (lambda gates, _: [gates[0].relu()], 1),
 }
 
 
 def _sweep(kind: str, x: Tensor, state: State, weights: list[Any], backwards: bool = False) -> tuple[State, State]:
-    """One layer in one direction. The input's part is computed for all steps at once, so its weights are read once."""
-    cell, gates = _CELLS[kind]
-    input_weight, state_weight, input_bias, state_bias, projection = weights
-
-    def per_gate(weight: Tensor, bias: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-        return list(
-            zip(weight.chunk(gates), (torch.zeros(len(weight)) if bias is None else bias).chunk(gates), strict=True)
-        )
-
-    from_input = [F.linear(x, *gate) for gate in per_gate(input_weight, input_bias)]
-    recurrent, outputs = per_gate(state_weight, state_bias), {}
+    """One layer in one direction."""
+    cell, count = _CELLS[kind]
+    *parameters, projection = weights
+    input_weights, state_weights, input_biases, state_biases = (
+        (torch.zeros(len(weights[0])) if part is None else part).chunk(count) for part in parameters
+    )
+    # The input's part is computed for all steps at once, so that its weights are read once. Where they are few,
+    # they join the state's instead, which saves a sum for each gate and the memory for every step's part.
+    is_joined = (len(x) == 1 or 4 * x.shape[-1] <= state[0].shape[-1]) and all(map(is_constant, parameters[:2]))
+    summed = count - (kind == "gru")  # its candidate needs the two parts apart
+    joined = [torch.cat([state_weights[gate], input_weights[gate]], 1) for gate in range(summed * is_joined)]
+    from_input = {gate: F.linear(x, input_weights[gate], input_biases[gate]) for gate in range(len(joined), count)}
+    outputs = {}
     for step in sorted(range(len(x)), reverse=backwards):
-        state = cell([part[step] for part in from_input], [F.linear(state[0], *gate) for gate in recurrent], state)
+        both = torch.cat([state[0], x[step]], -1)
+        gates = [F.linear(both, weight, input_biases[gate] + state_biases[gate]) for gate, weight in enumerate(joined)]
+        for gate, part in from_input.items():
+            parts = part[step], F.linear(state[0], state_weights[gate], state_biases[gate])
+            gates += [parts[0] + parts[1]] if gate < summed else parts
+        state = cell(gates, state)
         if projection is not None:
             state[0] = F.linear(state[0], projection)
         outputs[step] = state[0]

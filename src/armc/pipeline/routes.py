@@ -31,6 +31,8 @@ from armc.registry import Tally
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
 # These take the samples for all that the model will see.
 _NEED_REAL_DATA = ("clip-ranges", "coarsen-weights", "equalize-channels")
+# Training would fill the zeros in again, and a checkpoint must fit a graph that was prepared without data.
+_NOT_TRAINABLE = ("prune-weights", "balance-concatenations")
 _HEADROOM = {"synthetic": 1.0, "random": 0.5}
 
 
@@ -69,10 +71,12 @@ class Route:
         if settings.qat_steps and not self.calibration.held_out:
             raise InputError("--qat-steps needs at least 8 samples, so that some can judge the result; add more")
 
-    def quantize(self, wishes: Wishes, tally: Tally) -> Quantized:
+    def quantize(self, wishes: Wishes, tally: Tally, for_training: bool) -> Quantized:
         passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
         if self.data != "calibration":
             passes = [rule for rule in passes if rule.name not in _NEED_REAL_DATA]
+        if for_training:
+            passes = [rule for rule in passes if rule.name not in _NOT_TRAINABLE]
         method = self.own.quantize if self.own else partial(quantize, self.graph)
         quantized = method(self.calibration, hardware, wishes, passes, tally)
         if self.data in _HEADROOM:

@@ -139,7 +139,7 @@ class Compilation:
         if not self.target.integer:
             return *self.checked(route, None, tally), None
         self.settings.progress("Quantizing")
-        quantized = route.quantize(wishes, tally)
+        quantized = route.quantize(wishes, tally, for_training=self.settings.qat_steps > 0)
         manifest, forms = self.checked(route, quantized, tally)
         manifest.quantization = route.summary(quantized, is_tuned=False)
         if steps := self.settings.qat_steps:

@@ -68,3 +68,10 @@ def coarsen_weights(plan: Plan) -> list[Node]:
     """8-bit weights -> coarser steps, which Vela compresses further, as far as the allowed noise goes"""
     plan.coarsens = True
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]
+
+
+@rewrites("quantize")
+def prune_weights(plan: Plan) -> list[Node]:
+    """dense weights -> two zeros in every four input channels, which halves a U85's cycles, if the noise allows"""
+    plan.prunes = True
+    return []  # the layers are chosen along with the steps

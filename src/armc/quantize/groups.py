@@ -1,5 +1,6 @@
 """Which tensors share a scale, so that no operator is spent on converting between them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,10 +34,7 @@ class Group:
     gains: dict[Node, float] = field(default_factory=dict)  # of the members whose scale is a multiple of the group's
     sources: list[Node] = field(default_factory=list)  # where rounding happens
     leaves: list[Node] = field(default_factory=list)  # what is read from outside, which sets the range
-
-    @property
-    def name(self) -> str:
-        return f"{origin_of(self.members[0]).layer}:{self.members[0].name}"
+    name: str = ""  # the layer where it begins, and its number there
 
     @property
     def is_input(self) -> bool:
@@ -74,9 +72,10 @@ def _repetitions(graph: Graph, weight_users: Sequence[list[Node]]) -> list[list[
             continue
         if len(nearest := min(known, key=len)) < 32 and origin_of(node) == origin_of(shared[nearest[0]][0]):
             roles[node] = (*nearest, node.target, shape_of(node), formula_of(node))
+    scaled = {x for node in graph.nodes for x in _scaled_inputs(node)}  # their scales are multiples of the group's
     alike: dict[tuple[Any, ...], list[Node]] = {}
     for node, role in roles.items():
-        alike.setdefault(role, []).append(node)
+        alike.setdefault((*role, node in scaled), []).append(node)
     return list(alike.values())
 
 
@@ -107,8 +106,11 @@ def find_groups(
     for node in outputs_of(graph):
         if is_float(node):
             join(node)
-    for group in set(groups.values()):
+    begun: Counter[str] = Counter()
+    for group in dict.fromkeys(groups[node] for node in graph.nodes if node in groups):
         group.members.sort()
+        layer = origin_of(group.members[0]).layer
+        group.name, begun[layer] = f"{layer}:{begun[layer]}", begun[layer] + 1
         for node in reversed(group.members):
             for operand in _scaled_inputs(node):
                 group.gains[operand] = group.gains.get(node, 1.0) / scalar_of(node.args[1])  # type: ignore[operator]

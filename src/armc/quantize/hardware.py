@@ -12,6 +12,7 @@ from armc.passes.tables import formula_of
 _LAUNCH_CYCLES = 150
 _TYPICAL_BITS = 5.0
 _SCALE_BYTES = 10  # of bias and scale, per output channel
+_SCALE_CYCLES = 20  # the wait for them
 
 
 def elements(node: Node) -> int:
@@ -31,10 +32,9 @@ class Hardware:
     def compute_cycles(self, node: Node, wide_input: bool) -> float:
         """Of a convolution or linear layer. A depthwise one uses an eighth of the MAC array."""
         weight = shape_of(node.args[1])  # type: ignore[arg-type]
-        taps = math.prod(weight[2:]) * max(weight[1], 8)
-        return elements(node) * max(
-            taps * (1 + wide_input) / self.macs, self.pass_cycles * (1 if wide_input else 2 / 3)
-        )
+        taps, writing = math.prod(weight[2:]) * max(weight[1], 8), self.pass_cycles * (1 if wide_input else 2 / 3)
+        decoding = weight[0] * (_SCALE_CYCLES + math.prod(weight[1:]) * (1 + wide_input) / (self.macs / 12))
+        return max(elements(node) * max(taps * (1 + wide_input) / self.macs, writing), decoding)
 
     def cycles(self, node: Node, wide_inputs: dict[Node, bool], wide_output: bool) -> float:
         wide, size = any(wide_inputs.values()), elements(node)

@@ -52,14 +52,20 @@ class Plan:
 
     def __init__(self, graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes) -> None:
         self.graph, self.calibration, self.hardware, self.wishes = graph, calibration, hardware, wishes
-        self.group_of = find_groups(graph, calibration.pairs, self.weight_users)
-        self.groups = list(dict.fromkeys(self.group_of.values()))
-        self.fixed = self._fixed_widths()
-        self.wide = {group for group in self.groups if self.fixed.get(group, _is_inside_a_norm(group))}
+        self.regroup()
         self.clips = False
         self.compensates = False
         self.coarsens = False
+        self.prunes = False
         self.allowed_noise = noise_of(32 if wishes.min_sqnr is None else wishes.min_sqnr)
+
+    def regroup(self) -> None:
+        """Call this after changing the graph's operators. It undoes any widening."""
+        self.group_of = find_groups(self.graph, self.calibration.pairs, self.weight_users)
+        self.groups = list(dict.fromkeys(self.group_of.values()))
+        self.fixed = self._fixed_widths()
+        self.wide = {group for group in self.groups if self.fixed.get(group, _is_inside_a_norm(group))}
+        self.forget(values=True)
 
     def _fixed_widths(self) -> dict[Group, bool]:
         wishes, fixed = self.wishes, {}
@@ -69,8 +75,6 @@ class Plan:
                 fixed[group] = group.name in wishes.wide_tensors
             elif wishes.activations == 16 or (group.is_input and not group.is_output):
                 fixed[group] = wishes.activations == 16
-        if unknown := set(wishes.wide_tensors or ()) - {group.name for group in self.groups}:
-            raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
         for pattern, bits in wishes.precision.items():
             matches = [
                 g for g in self.groups if fnmatch.filter(paths[g], pattern) or fnmatch.filter(paths[g], pattern + ".*")

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from armc.errors import InputError
 from armc.passes.graph import aten, copy_graph, is_constant, is_float, origin_of
 from armc.passes.primitives import WEIGHTED
 from armc.quantize.calibration import Calibration
+from armc.quantize.choices import prune_weights
 from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
 from armc.quantize.ranges import encoding_for
 from armc.quantize.weights import Allocation, Rounded, measured_noise
 from armc.registry import Pass, Tally
+
+_CORRECTIONS = 3
 
 
 @dataclass
@@ -36,7 +40,12 @@ def quantize(
     for rule in passes:
         for node in rule.function(plan, **rule.options):
             tally.record(rule, origin_of(node))
+    if unknown := set(wishes.wide_tensors or ()) - {group.name for group in plan.groups}:
+        raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
     coarseness, rounded = _round_weights(plan)
+    for rule in (rule for rule in passes if rule.function is prune_weights):
+        for node in rounded.pruned:
+            tally.record(rule, origin_of(node))
     for node, encoding in plan.encodings().items():
         node.meta["encoding"] = encoding
     for node, histogram in plan.observed.histograms.items():
@@ -54,12 +63,14 @@ def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
     spare = plan.allowed_noise - plan.activation_noise
     coarseness = allocation.coarseness_for(spare)
     rounded = allocation.round(coarseness)
-    if plan.calibration.held_out and (predicted := sum(rounded.noise.values())) > 0:
-        # The prediction is first-order and comes from the fitted samples, so others have the last word.
-        excess = measured_noise(plan, rounded.constants, list(plan.calibration.held_out)) / predicted
-        if excess > 1.25 and predicted * excess > 1.25 * spare:
-            coarseness = allocation.coarseness_for(spare / excess)
-            rounded = allocation.round(coarseness)
+    # The prediction is first-order and comes from the fitted samples, so others have the last word.
+    for _ in range(_CORRECTIONS if plan.calibration.held_out else 0):
+        predicted = sum(rounded.noise.values())
+        measured = measured_noise(plan, rounded.constants, plan.calibration.held_out)
+        if not predicted or measured <= 1.15 * spare or predicted < 1.2 * allocation.finest_noise():
+            break
+        coarseness = allocation.coarseness_for(spare * predicted / measured)
+        rounded = allocation.round(coarseness)
     return coarseness, rounded
 
 

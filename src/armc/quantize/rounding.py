@@ -25,6 +25,7 @@ class Layer:
         self.weight: Tensor = first.args[1].meta["val"]
         self.groups = first.args[6] if first.target is aten.conv2d.default else 1
         self.columns = self.weight[0].numel()
+        self.taps = math.prod(self.weight.shape[2:])
         self.blocks = math.ceil(self.columns / _MAX_COLUMNS)
         self.width = math.ceil(self.columns / self.blocks)
         self.count = 0
@@ -35,6 +36,11 @@ class Layer:
         """[groups, rows, columns] -> [groups * blocks, width, rows]"""
         padded = F.pad(rows, (0, self.blocks * self.width - self.columns))
         return padded.unflatten(2, (self.blocks, self.width)).permute(0, 2, 3, 1).flatten(0, 1)
+
+    def _unblocked(self, blocks: Tensor) -> Tensor:
+        """[groups * blocks, width, rows] -> [groups * rows, columns]"""
+        rows = blocks.unflatten(0, (self.groups, self.blocks)).permute(0, 3, 1, 2).flatten(2)
+        return rows[..., : self.columns].flatten(0, 1)
 
     def observe(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> None:
         """`share` is the part of all samples that this batch is."""
@@ -107,7 +113,16 @@ class Layer:
         """Typical ones, at which the effect of rounding is measured."""
         return self.finest if self.grid is not None else self.finest.maximum(self.deviation / 8)
 
-    def round(self, steps: Tensor, compensated: bool) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def pruning(self) -> tuple[Tensor, Tensor]:
+        """The two weights to keep of every four input channels, and for each output the step that errs as much."""
+        order, _, variances = self._factors
+        unexplained = self._unblocked(_rows(variances.flip(1)[..., None], order.argsort(1)))
+        losses = (self.weight.flatten(1).square() * unexplained).reshape(len(self.weight), -1, 4, self.taps)
+        kept = losses.argsort(dim=2, stable=True).argsort(2) >= 2
+        return kept.flatten(1), (12 * losses.where(~kept, 0).sum((1, 2, 3)) / unexplained.sum()).sqrt()
+
+    def round(self, steps: Tensor, compensated: bool, pruned: bool = False) -> tuple[Tensor, Tensor]:
         """The rounded weights, and what to add to the bias."""
         scaled = self.weight.flatten(1) / steps[:, None]
         if not compensated or self.grid is not None:
@@ -115,11 +130,10 @@ class Layer:
             return nearest.reshape(self.weight.shape), torch.zeros(len(steps))
         order, upper, _ = self._factors
         exact = self._blocked(scaled.unflatten(0, (self.groups, -1)))
-        ordered = _round_in_turn(_rows(exact, order), upper)
-        whole = _rows(ordered, order.argsort(1))
+        kept = _rows(self._blocked(self.pruning[0][None]), order) if pruned else None
+        whole = _rows(_round_in_turn(_rows(exact, order), upper, kept), order.argsort(1))
         drift = (self.mean[:, None] @ (exact - whole)).reshape(self.groups, self.blocks, -1).sum(1).flatten()
-        rows = whole.unflatten(0, (self.groups, self.blocks)).permute(0, 3, 1, 2).flatten(2)[..., : self.columns]
-        return (rows.flatten(0, 1) * steps[:, None]).reshape(self.weight.shape), drift * steps
+        return (self._unblocked(whole) * steps[:, None]).reshape(self.weight.shape), drift * steps
 
 
 def _rows(matrices: Tensor, order: Tensor) -> Tensor:
@@ -128,7 +142,7 @@ def _rows(matrices: Tensor, order: Tensor) -> Tensor:
     return matrices.contiguous().flatten(0, 1).index_select(0, places.flatten()).reshape(matrices.shape)
 
 
-def _round_in_turn(exact: Tensor, upper: Tensor) -> Tensor:
+def _round_in_turn(exact: Tensor, upper: Tensor, kept: Tensor | None) -> Tensor:
     """Each column makes up for the errors of those before it, as far as the inputs are correlated."""
     whole, errors, feedback = torch.empty_like(exact), torch.empty_like(exact), upper.mT.contiguous()
     for start in range(0, exact.shape[1], _PANEL):
@@ -139,7 +153,8 @@ def _round_in_turn(exact: Tensor, upper: Tensor) -> Tensor:
             value = torch.baddbmm(
                 wanted[:, column - start, None], feedback[:, here, start:column], errors[:, start:column]
             )
-            whole[:, here] = value.round_().clamp_(-127, 127)
+            value.round_().clamp_(-127, 127)
+            whole[:, here] = value if kept is None else value.mul_(kept[:, here])
             errors[:, here] = exact[:, here] - value
     return whole
 

@@ -1,6 +1,7 @@
 """The step of each weight. Vela compresses weights by their entropy, so a coarser step costs less flash and time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from armc.quantize.rounding import Layer
 
 FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
 _COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
+_PRUNING_EXCESS = 1.3  # a pruned weight also drops what it was to make up for others
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Rounded:
     constants: dict[Node, Tensor]  # weights and biases
     steps: dict[Node, Tensor]  # by weight
     noise: dict[Node, float]  # by layer
+    pruned: list[Node]
     bits: float | None
 
 
@@ -33,7 +36,7 @@ class Allocation:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.layers = plan, plan.observed.layers
         hardware = plan.hardware
-        cycles = sum(hardware.cycles(node, {}, False) for node in plan.group_of if node.op == "call_function")
+        self.cycles = sum(hardware.cycles(node, {}, False) for node in plan.group_of if node.op == "call_function")
         flash = sum(5 * layer.weight.numel() + 80 * len(layer.weight) for layer in self.layers) + 20_000
         self.bit_costs = []  # the relative cost of one more bit for every weight of a layer
         for layer in self.layers:
@@ -41,7 +44,7 @@ class Allocation:
             for node in layer.nodes:
                 fetch, compute = hardware.fetch_cycles(node), hardware.compute_cycles(node, False)
                 waits += hardware.fetch_cycles(node, 1) * fetch**2 / (fetch**2 + compute**2)
-            self.bit_costs.append(waits / cycles + FLASH_WORTH * layer.weight.numel() / flash)
+            self.bit_costs.append(waits / self.cycles + FLASH_WORTH * layer.weight.numel() / flash)
 
     def finest(self, layer: Layer) -> Tensor:
         steps = layer.finest
@@ -77,25 +80,45 @@ class Allocation:
             curves.append((impact, steps, finest, (deviation * limit).maximum(finest)))
         return curves
 
+    def _prunings(self) -> list[tuple[float, float]]:
+        """For each layer, the noise of pruning it, and the coarseness from which its cycles are worth that."""
+        hardware, prunings = self.plan.hardware, []
+        for layer in self.layers:
+            node = layer.nodes[0]
+            busy = hardware.compute_cycles(node, False)
+            saved = busy - max(busy / 2, hardware.fetch_cycles(node), elements(node) * hardware.pass_cycles)
+            can_prune = self.plan.prunes and self.plan.compensates and layer.groups == 1 and layer.grid is None
+            if can_prune and layer.weight.shape[1] % 16 == 0 and saved > busy / 4:
+                noise = _PRUNING_EXCESS * (self.impact(layer) * layer.pruning[1] ** 2).sum().item()
+                # At a coarseness c, a layer's steps trade c * log(4) of noise for a unit of cost.
+                prunings.append((noise, noise / math.log(4) / (saved * len(layer.nodes) / self.cycles)))
+            else:
+                prunings.append((0, math.inf))
+        return prunings
+
     def coarseness_for(self, noise: float) -> float:
         impact, steps, finest, coarsest = (torch.cat(column) for column in zip(*self._curves(), strict=True))
-        low, high = -40.0, 5.0
+        low, high, prunings = -40.0, 5.0, self._prunings()
         for _ in range(24):
             middle = (low + high) / 2
             reached = (impact * (steps * math.exp(middle / 2)).clamp(finest, coarsest) ** 2).sum()
+            reached += sum(added for added, threshold in prunings if threshold < math.exp(middle))
             low, high = (middle, high) if reached < noise else (low, middle)
-        return float(f"{math.exp(low):.3g}")
+        return float(f"{math.exp(low - 0.01):.3g}")
 
     def round(self, coarseness: float | None) -> Rounded:
-        rounded, total_bits = Rounded({}, {}, {}, None), 0.0
+        rounded, total_bits = Rounded({}, {}, {}, [], None), 0.0
         curves = self._curves() if coarseness else [None] * len(self.layers)
-        for layer, curve in zip(self.layers, curves, strict=True):
+        for layer, curve, (added, threshold) in zip(self.layers, curves, self._prunings(), strict=True):
             steps = self.finest(layer) if curve is None else (curve[1] * math.sqrt(coarseness or 0)).clamp(*curve[2:])
-            weight, drift = layer.round(steps.float(), self.plan.compensates)
+            pruned = threshold < (coarseness or 0)
+            weight, drift = layer.round(steps.float(), self.plan.compensates, pruned)
+            noise = 0 if curve is None else (curve[0] * steps**2).sum().item() + added * pruned
+            rounded.pruned += layer.nodes * pruned
             for node in layer.nodes:
                 rounded.constants |= {node.args[1]: weight, node.args[2]: node.args[2].meta["val"] + drift}
                 rounded.steps[node.args[1]] = steps.float()
-                rounded.noise[node] = 0 if curve is None else (curve[0] * steps**2).sum().item() / len(layer.nodes)
+                rounded.noise[node] = noise / len(layer.nodes)
             counts = (weight.flatten(1)[:, :512] / steps[:, None] + 127.5).long().flatten().bincount()
             total_bits += torch.special.entr(counts / counts.sum()).sum().item() / math.log(2) * weight.numel()
         if self.layers:
@@ -103,7 +126,7 @@ class Allocation:
         return rounded
 
 
-def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: list[int]) -> float:
+def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: Sequence[int]) -> float:
     """The output noise that other weights cause on some samples."""
     weights, total = plan.observed.error_weights, 0.0
     for batch in plan.calibration.batches(plan.graph, indices):

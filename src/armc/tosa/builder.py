@@ -157,6 +157,13 @@ class Builder:
         shape = (x.shape[0], *size, x.shape[3])
         return self.emit("MAX_POOL2D", [x], shape, x.encoding, kernel=kernel, stride=stride, pad=pad)
 
+    def sum_of_rows(self, x: Value) -> Value:
+        """Of a 16-bit image along its width, as a mean in as many times coarser steps."""
+        width, zero = x.shape[2], scalar(0, x.dtype)
+        window = {"kernel": (1, width), "stride": (1, 1), "pad": (0, 0, 0, 0), "acc_type": torch.int32}
+        encoding = replace(x.encoding, scale=x.encoding.step * width)
+        return self.emit("AVG_POOL2D", [x], replaced(x.shape, 2, 1), encoding, input_zp=zero, output_zp=zero, **window)
+
     def matmul(self, a: Value, b: Value) -> Value:
         scale = a.encoding.scale and a.encoding.step * b.encoding.step
         zero_points = {"a_zp": scalar(a.encoding.zero_point, a.dtype), "b_zp": scalar(b.encoding.zero_point, b.dtype)}

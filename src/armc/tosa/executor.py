@@ -67,6 +67,8 @@ def kernel_for(value: Value) -> Kernel:
             return _matmul(value)
         case "MAX_POOL2D":
             return _max_pool(value)
+        case "AVG_POOL2D":
+            return _average_of_rows(value)
         case "RESIZE":
             return _resize(value)
         case "CAST":
@@ -187,6 +189,14 @@ def _max_pool(value: Value) -> Kernel:
         return F.max_pool2d(image, value.attrs["kernel"], value.attrs["stride"]).permute(0, 2, 3, 1).to(value.dtype)
 
     return pool
+
+
+def _average_of_rows(value: Value) -> Kernel:
+    """The one form that the builder makes. The multiplier is that of reciprocal_scale in the specification."""
+    count = value.attrs["kernel"][1]
+    bits = (count - 1).bit_length()
+    multiplier = (((1 << 30) + 1) << bits) // count
+    return lambda q: ((q.sum(2, keepdim=True) * multiplier + (1 << (29 + bits))) >> (30 + bits)).to(value.dtype)
 
 
 def _resize(value: Value) -> Kernel:

@@ -27,6 +27,7 @@ _AXIS, _AXIS_AND_NAN = Signature((), ("axis",)), Signature((), ("axis", "nan_mod
 SIGNATURES = {
     "ARGMAX": _AXIS_AND_NAN,
     "ARITHMETIC_RIGHT_SHIFT": Signature((), ("round",)),
+    "AVG_POOL2D": Signature(("input_zp", "output_zp"), ("kernel", "stride", "pad", "acc_type")),
     "CLAMP": Signature((), ("min_val", "max_val", "nan_mode")),
     "CONCAT": _AXIS,
     "CONV2D": _CONVOLUTION,

@@ -7,7 +7,7 @@ import torch
 
 from armc.backends.ethos_u.rewriter import Form, NpuRewriter
 from armc.registry import rewrites
-from armc.tosa.builder import Builder, factors_of
+from armc.tosa.builder import Builder
 from armc.tosa.cleanup import moved_positions, under_reshapes
 from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
@@ -246,22 +246,3 @@ def separate_max_pool(g: NpuRewriter, value: Value) -> Value | None:
         return None
     rows = g.max_pool(value.inputs[0], (1, width), (1, stride[1]), (0, 0, pad[2], pad[3]))
     return g.max_pool(rows, (height, 1), (stride[0], 1), (pad[0], pad[1], 0, 0))
-
-
-@rewrites("npu", "RESCALE")
-def sum_by_matmul(g: NpuRewriter, value: Value) -> Value | None:
-    """a depthwise convolution that adds up a whole image -> MATMUL with ones"""
-    # A convolution fetches ten bytes of scale and bias for every channel, which here has only one result.
-    if g.target.family != "u85" or math.prod(value.shape[:-1]) > 1 or (found := Convolution.match(value)) is None:
-        return None
-    layer, x = found
-    if not layer.depthwise or any(layer.pad) or layer.kernel != x.shape[1:3] or x.shape[3] != value.size:
-        return None
-    if value.attrs["per_channel"] or layer.bias.any() or (layer.weight != 1).any():
-        return None
-
-    def product(x: Value) -> Value:
-        ones = g.constant(torch.ones(1, 1, x.size // value.size, dtype=x.dtype))
-        return g.rescale(g.matmul(ones, g.reshape(x, (1, -1, value.size))), factors_of(value), value.encoding)
-
-    return product(x) if g.cheapest(layer.geometry, x, [lambda x: layer.build(g, x), product]) else None

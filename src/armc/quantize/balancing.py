@@ -1,0 +1,83 @@
+"""Gives each piece of a concatenation its own scale, where only weights read the whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.passes.driver import erase_unused
+from armc.passes.evaluation import evaluate
+from armc.passes.graph import aten, call, is_constant, node_of, origin_of, shape_of, tensor_of
+from armc.passes.primitives import HUGE, WEIGHTED, channel_axis
+from armc.quantize.plan import Plan
+from armc.registry import rewrites
+
+_SAMPLES = 8
+
+
+def _families(plan: Plan) -> list[list[Any]]:
+    """The concatenations that feed only weights. Those that feed the same ones, at each time step, go together."""
+    sharing = {node: users for users in plan.weight_users for node in users}
+    families: list[list[Any]] = []
+    seen: set[Node] = set()
+    for node in plan.graph.find_nodes(op="call_function", target=aten.cat.default):
+        family = [] if node in seen else [node]
+        for member in family:
+            others = dict.fromkeys(layer.args[0] for user in member.users for layer in sharing.get(user, ()))
+            family += [other for other in others if other not in family]
+        seen.update(family)
+        if family and all(_widths(member) == _widths(node) is not None for member in family):
+            families.append(family)
+    return families
+
+
+def _widths(node: Any) -> list[int] | None:
+    """Of the pieces, if they are channels that nothing reads but dense layers."""
+    if node.target is not aten.cat.default:
+        return None
+    pieces, axis = node.args
+    is_dense = all(u.target in WEIGHTED and channel_axis(u) == axis and u.args[6:] in ((), (1,)) for u in node.users)
+    return [shape_of(piece)[axis] for piece in pieces] if is_dense else None
+
+
+def _scale(joined: Any, factors: Tensor) -> None:
+    pieces, columns = joined.args[0], factors.repeat_interleave(torch.tensor(_widths(joined)))
+    for layer in joined.users:
+        weight = layer.args[1].meta["val"]
+        layer.args[1].meta["val"] = weight / columns.reshape(-1, *[1] * (weight.dim() - 2))
+    with joined.graph.inserting_before(joined):
+        products = [
+            tensor_of(x) * factor if is_constant(x) else call(joined.graph, aten.mul.Tensor, tensor_of(x), factor)
+            for x, factor in zip(pieces, factors, strict=True)
+        ]
+        joined.update_arg(0, [node_of(joined.graph, product) for product in products])
+    for piece in joined.args[0]:
+        piece.meta["origin"] = origin_of(joined)
+
+
+@rewrites("quantize")
+def balance_concatenations(plan: Plan, *, ratio: float = 1.8) -> list[Node]:
+    """conv(cat(a, b)) with ranges more than `ratio` apart -> conv(cat(a * k, b * l)), with the weights divided"""
+    # A factor is free: it becomes part of the piece's own scale, or of the copy that CONCAT makes of it.
+    families = _families(plan)
+    peaks = {piece: 0.0 for family in families for node in family for piece in node.args[0]}
+
+    def observe(node: Node, batch: Tensor) -> None:
+        if node in peaks:
+            peaks[node] = max(peaks[node], batch.abs().max().item())
+
+    for batch in plan.calibration.batches(plan.graph, plan.calibration.spread(_SAMPLES) if families else []):
+        evaluate(plan.graph, batch, observe)
+    changed = []
+    for family in families:
+        reached = torch.tensor([[peaks[piece] for piece in node.args[0]] for node in family]).amax(0)
+        factors = (reached.max() / reached).nan_to_num(1, 1)
+        if factors.max() > ratio and reached.max() < HUGE / 10:
+            for node in family:
+                _scale(node, factors)
+            changed += family
+    if changed:
+        erase_unused(plan.graph.nodes)
+        plan.regroup()
+    return changed
