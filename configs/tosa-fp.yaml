@@ -118,8 +118,11 @@ stages:
     - decompose-batch-norm
     # slicing
     - hoist-slices
+    # views
+    - sink-expands
   fuse:
     - decompose-softmax
+    - merge-views
   tosa:
     - merge-reshapes
     - share-operators

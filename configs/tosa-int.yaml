@@ -8,10 +8,12 @@ add:
     - fold-sums-into-weights
     - split-heads
   fuse:
+    - centre-weights
     - normalize-after-matmul
     - affine-to-depthwise
     - fuse-tables
   quantize:
+    - rotate-streams
     - equalize-channels
     - balance-concatenations
     - clip-ranges

@@ -16,6 +16,8 @@ add:
     - reduce-dilations
     - fill-mac-array
     - shuffle-by-concat
-    - copy-elementwise
+    - avoid-transposes
+    - copy-pieces
+    - copy-operands
     - separate-max-pool
     - compute-in-stripes

@@ -55,6 +55,7 @@ def _lower(
 ) -> Lowered:
     g, refusals = Context(dtype), []
     views: dict[Node, View] = {}
+    given: dict[Node, View] = {}
     stranded: list[View] = []  # what only refused operators read must still meet the target's limits
     order_of = dict(zip(inputs_of(graph), orders, strict=True))
     for node in graph.nodes:
@@ -63,6 +64,8 @@ def _lower(
         g.node, g.origin = node, origin_of(node)
         try:
             views[node] = _input(g, order_of[node]) if node in order_of else _lower_node(g, node, views)
+            if node in order_of:
+                given[node], views[node] = views[node], views[node].as_image(g)
         except CannotLowerError as error:
             stranded += [views[x] for x in node.all_input_nodes if x in views]
             if all(isinstance(operand.meta["val"], torch.Tensor) for operand in node.all_input_nodes):
@@ -74,7 +77,7 @@ def _lower(
                 views[node] = View.dense(
                     g.input(g.shape, ir.BOOL if node.meta["val"].dtype is torch.bool else stand_in)
                 )
-    inputs = [views[node] for node in order_of]
+    inputs = [given.get(node, views[node]) for node in order_of]
     fixed = {output: inputs[index].order for index, output in pairs}
     outputs: list[View] = []
     for index, node in enumerate(outputs_of(graph)):

@@ -38,6 +38,8 @@ def slice_(g: Context, x: View, dim: int, start: int, end: int, step: int) -> Vi
 def cat(g: Context, pieces: list[View], dim: int) -> View:
     dim %= len(g.shape)
     lead = max(pieces, key=lambda x: (not x.value.is_constant, sum(n > 1 for n in x.shape), x.value.size))
+    if all(user.target is aten.conv2d.default for user in g.node.users):
+        lead = lead.ordered(g, channels_last(4))
     value, axis = lead.around(g, dim)
     stored = (g.converted(piece).ordered(g, lead.order).value for piece in pieces)
     return g.result(g.concat([g.reshape(piece, replaced(value.shape, axis, -1)) for piece in stored], axis), lead)
@@ -94,7 +96,7 @@ def index_select(g: Context, x: View, dim: int, index: View) -> View:
     rows, indices = g.reshape(x.value, (1, x.shape[dim], -1)), g.reshape(g.widen(index.value), (1, -1))
     rows = g.cast(rows, torch.int8) if rows.dtype is torch.bool else rows  # GATHER has no bool form
     gathered = g.emit("GATHER", [rows, indices], (1, indices.size, rows.shape[2]), rows.encoding)
-    return g.result(g.cast(gathered, g.out.dtype), x)
+    return g.result(g.cast(gathered, g.out.dtype), x).as_image(g)
 
 
 @lowers(aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)

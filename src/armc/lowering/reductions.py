@@ -10,6 +10,7 @@ from armc.lowering.context import Context, lowers
 from armc.lowering.view import View, channels_last
 from armc.passes.graph import aten, is_float
 from armc.tosa.builder import replaced
+from armc.tosa.cleanup import under_reshapes
 from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Encoding, Value
 
@@ -85,6 +86,12 @@ def _partial(x: Value, count: int) -> Encoding:
 def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
     """A convolution with ones: unlike REDUCE_SUM it takes any axis, and unlike AVG_POOL2D it rescales."""
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    source = under_reshapes(x)
+    channels = source.shape[-1] if len(source.shape) == 4 and source.shape[0] == 1 else 1
+    if inner == 1 and 8 <= channels <= min(length // 8, 4096) and length % channels == 0:
+        # Each pixel's channels first, in the tensor's own shape.
+        pixels = _quantized_sum(g, g.relabel(source, x.encoding), 3, _partial(x, channels))
+        return _quantized_sum(g, g.reshape(pixels, (1, 1, outer, -1)), 3, out)
     if inner == 1 and length <= 4096:
         if len(x.shape) == 4 and axis == 3 and x.shape[0] == 1:
             return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, x)

@@ -5,7 +5,7 @@ Permuting and most reshaping only change the description. Data moves when an ope
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from armc.tosa.builder import Builder
 from armc.tosa.ir import Encoding, Shape, Value
@@ -42,6 +42,10 @@ class View:
         """A value whose axes are the tensor's, in this order."""
         view = self.ordered(g, self.order if order is None else order)
         return g.reshape(view.value, view.stored_shape)
+
+    def as_image(self, g: Builder) -> "View":
+        """With a value of rank 4, as convolutions need. Vela copies a tensor whose readers see two shapes."""
+        return replace(self, value=g.reshape(self.value, (1,) * (4 - len(self.value.shape)) + self.value.shape))
 
     def innermost(self, g: Builder, axis: int) -> "View":
         return self.ordered(g, [*(other for other in self.order if other != axis), axis])

@@ -71,5 +71,9 @@ def conv2d(g: Context, x: View, _: View, __: View, stride: Any, pad: Any, dilati
 
 @lowers(aten.bmm.default)
 def bmm(g: Context, a: View, b: View) -> View:
-    product = g.matmul(*g.same_width(a.exactly(g, (0, 1, 2)), b.exactly(g, (0, 1, 2))))
+    is_transposed = b.order.index(1) > b.order.index(2) and min(b.shape[1:]) > 1
+    left, right = g.same_width(a.exactly(g, (0, 1, 2)), b.exactly(g, (0, 2, 1) if is_transposed else (0, 1, 2)))
+    if is_transposed:  # an NPU reads this operand transposed, so the two cancel if no pass changes this one
+        right = g.emit("TRANSPOSE", [right], b.shape, right.encoding, perms=(0, 2, 1), settled=True)
+    product = g.matmul(left, right)
     return View.dense(product if g.out.scale is None else g.requantize(product, g.out))

@@ -113,9 +113,13 @@ def node_of(graph: Graph, x: Tensor) -> Node:
         return x.node
     node = graph.create_node("get_attr", "constant")
     node.target = node.name
+    set_constant(node, x)
+    return node
+
+
+def set_constant(node: Node, x: Tensor) -> None:
     with torch.inference_mode(False):  # an inference tensor could not take part in a backward pass
         node.meta["val"] = x.clone() if x.is_inference() else x.detach()
-    return node
 
 
 def placeholder(graph: Graph, name: str, like: Tensor) -> Symbol:

@@ -1,9 +1,12 @@
 """The operators at which decomposition stops."""
 
+import math
+from typing import Any
+
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import aten, sole_user
+from armc.passes.graph import aten, shape_of, sole_user
 
 # A mask's stand-in for infinity. It is finite so that differences of masked values are not NaN.
 HUGE = 1e30
@@ -43,6 +46,15 @@ PRIMITIVES = frozenset(
 def channel_axis(node: Node) -> int:
     """Of the input and output of a convolution or linear layer."""
     return 1 if node.target is aten.conv2d.default else node.meta["val"].dim() - 1
+
+
+def axis_after(view: Any, axis: int) -> int | None:
+    """Where a reshape or permute puts an axis of its input, if it keeps it whole."""
+    if view.target is aten.permute.default:
+        return view.args[1].index(axis)
+    old, new = shape_of(view.args[0]), shape_of(view)
+    place = math.prod(old[:axis]), old[axis]
+    return next((index for index, length in enumerate(new) if (math.prod(new[:index]), length) == place), None)
 
 
 def views_above(node: Node) -> tuple[Node, list[Node]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.graph import arguments, aten, call_like, is_constant, shape_of
-from armc.passes.primitives import POINTWISE, PRIMITIVES, WEIGHTED, channel_axis, views_above
+from armc.passes.primitives import POINTWISE, PRIMITIVES, VIEWS, WEIGHTED, channel_axis, views_above
 from armc.registry import rewrites
 
 _MIN_CHANNELS = 8  # a narrower convolution leaves part of the MAC array idle
@@ -31,6 +31,11 @@ def _is_divided(source: Node) -> bool:
     return all(a[0] == b[0] and a[2] <= b[1] for a, b in itertools.pairwise(windows))
 
 
+def _is_shuffled_cat(node: Any) -> bool:
+    source, views = views_above(node.args[0])
+    return source.target is aten.cat.default and any(view.target is aten.permute.default for view in (node, *views))
+
+
 def _through_reshape(
     x: Tensor, shape: tuple[int, ...], dim: int, start: int, length: int
 ) -> tuple[int, int, int] | None:
@@ -50,14 +55,11 @@ def _through_reshape(
 @rewrites("aten", aten.slice.Tensor)
 def hoist_slices(node: Any) -> Tensor | None:
     """slice(op(x)) -> op(slice(x)), or a layer with fewer output channels"""
-    if (
-        not _is_plain_slice(node)
-        or is_constant(node.args[0])
-        or node.args[0].op != "call_function"
-        or 0 in shape_of(node)
-    ):
+    if not _is_plain_slice(node) or node.args[0].op != "call_function" or 0 in shape_of(node):
         return None
     source, dim, start, end, _ = node.args
+    if sum(user.target is node.target and user.args == node.args for user in source.users) > 1:
+        return None  # equal slices are merged first, or each would get its own copy of the work
     length, op, shape = end - start, source.target, shape_of(source)
     if op is aten.cat.default and source.args[1] % len(shape) != dim and len(source.users) == 1:
         pieces, axis = arguments(source)
@@ -74,6 +76,8 @@ def hoist_slices(node: Any) -> Tensor | None:
         return None
     if _is_plain_slice(source) and source.args[1] == dim:
         return arguments(source)[0].narrow(dim, source.args[2] + start, length)
+    if op in VIEWS and length > 1 and _is_shuffled_cat(source):  # each part would need a shuffle of its own
+        return None
     if op is aten.permute.default:
         x, order = arguments(source)
         return call_like(source, x.narrow(order[dim], start, length), order) if _is_divided(source) else None
@@ -97,7 +101,10 @@ def _ends_in_parts(node: Any, dim: int, length: int) -> bool:
         variables := [x for x in node.all_input_nodes if not is_constant(x)]
     ):
         node = max(variables, key=lambda x: (math.prod(shape_of(x)), -len(x.users)))
-    if views_above(node)[0].target is aten.bmm.default or node.target is aten.bmm.default:
+    source = node
+    while source.target in VIEWS:
+        source = source.args[0]
+    if source.target is aten.bmm.default:
         return dim < rank - 2
     return node.target in WEIGHTED and dim == channel_axis(node) and length >= _MIN_CHANNELS
 

@@ -78,7 +78,8 @@ class _Comparison(Interpreter):
 @torch.no_grad()
 def check_lowering(quantized: GraphModule, lowered: Lowered, sample: Sequence[Tensor]) -> list[Tensor]:
     """Also gives the lowered graph's outputs."""
-    wanted = [*lowered.graph.outputs, *(view.value for node, view in lowered.views.items() if node.op != "get_attr")]
+    views = [*lowered.inputs, *(view for node, view in lowered.views.items() if node.op != "get_attr")]
+    wanted = [*lowered.graph.outputs, *(view.value for view in views)]
     executor = Executor(ir.Graph(lowered.graph.inputs, wanted))
     values = executor.trace([stored(x, view) for x, view in zip(sample, lowered.inputs, strict=True)], set(wanted))
     rounded = [logical(view.encoding.decode(values[view.value]), view) for view in lowered.inputs]

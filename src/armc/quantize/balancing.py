@@ -9,7 +9,8 @@ from torch.fx import Node
 from armc.passes.driver import erase_unused
 from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, call, is_constant, node_of, origin_of, shape_of, tensor_of
-from armc.passes.primitives import HUGE, WEIGHTED, channel_axis
+from armc.passes.primitives import HUGE
+from armc.passes.streams import mixes_channels
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
 
@@ -37,7 +38,7 @@ def _widths(node: Any) -> list[int] | None:
     if node.target is not aten.cat.default:
         return None
     pieces, axis = node.args
-    is_dense = all(u.target in WEIGHTED and channel_axis(u) == axis and u.args[6:] in ((), (1,)) for u in node.users)
+    is_dense = all(mixes_channels(user, axis) for user in node.users)
     return [shape_of(piece)[axis] for piece in pieces] if is_dense else None
 
 

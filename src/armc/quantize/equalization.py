@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, is_float, shape_of, sole_user
-from armc.passes.primitives import EXTREMES, WEIGHTED, channel_axis
+from armc.passes.primitives import EXTREMES, VIEWS, WEIGHTED, axis_after, channel_axis
 from armc.passes.tables import formula_of, lookup
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
@@ -69,20 +69,13 @@ class Channels:
                 self._join(channels, self.tracks[x][1])
         elif op is aten.slice.Tensor:
             channels = channels[slice(*node.args[2:])] if node.args[1] == axis else channels
-        elif op is aten.permute.default:
-            axis = node.args[1].index(axis)
-        elif op is aten.reshape.default:
-            outer = math.prod(shape_of(first)[:axis])
-            axis = next(
-                (a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == (outer, len(channels))), -1
-            )
+        elif op in VIEWS:
+            if (moved := axis_after(node, axis)) is None:
+                return []
+            axis = moved
         elif not _commutes(node):
             return []
-        if (
-            axis < 0
-            or shape[axis] != len(channels)
-            or (op is not aten.reshape.default and len(shape) != len(shape_of(first)))
-        ):
+        if (op not in VIEWS and len(shape) != len(shape_of(first))) or shape[axis] != len(channels):
             return []
         self.tracks[node] = axis, channels
         return [first] if op is aten.mul.Tensor else tracked
@@ -93,9 +86,7 @@ def _commutes(node: Any) -> bool:
     if formula := formula_of(node):
         probe = torch.linspace(-64, 64, 1025)
         return torch.allclose(lookup(probe * 3, formula), lookup(probe, formula) * 3, rtol=1e-5, atol=0)
-    if (
-        node.target is aten.clamp.default
-    ):  # no channel is scaled beyond the tensor's range, which lies within the bounds
+    if node.target is aten.clamp.default:  # no channel is scaled beyond the tensor's range, which is within the bounds
         return (node.args[1] or 0) <= 0 <= (node.args[2] or 0)
     if node.target is aten.mul.Tensor:
         return node.args[0] is not node.args[1]

@@ -47,7 +47,7 @@ def _strides(shape: tuple[int, ...]) -> list[int]:
 def merge_transposes(g: Rewriter, value: Value) -> Value | None:
     """TRANSPOSE, RESHAPE, TRANSPOSE -> TRANSPOSE"""
     middle, first = value.inputs[0], under_reshapes(value.inputs[0])
-    if first.op != "TRANSPOSE" or first.encoding != value.encoding:
+    if first.op != "TRANSPOSE" or first.encoding != value.encoding or value.attrs.get("settled"):
         return None
     # Cut the tensor in between wherever either transpose cuts it. That works if each cut divides the next.
     cuts = sorted({middle.size, *_strides(middle.shape), *_strides(first.shape)}, reverse=True)

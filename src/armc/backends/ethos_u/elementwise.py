@@ -4,51 +4,17 @@ import math
 
 import torch
 
-from armc.backends.ethos_u.rewriter import Form, NpuRewriter
+from armc.backends.ethos_u.copies import WORTH_A_PASS, copied, is_fresh
+from armc.backends.ethos_u.rewriter import NARROW, Form, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of
 from armc.tosa.convolution import Convolution
 from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Value
 
-_NARROW = (torch.int8, torch.int16)
-_WORTH_A_PASS = 512  # elements
-
 
 def _is_widened(x: Value) -> bool:
-    return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in _NARROW
-
-
-def _copy(g: NpuRewriter, x: Value) -> Value:
-    """MAXIMUM with the lowest value is the quickest operator that changes nothing."""
-    lowest = g.full_like(x, x.encoding.limits[0])
-    return g.rescale(g.elementwise("MAXIMUM", g.widen(x), g.widen(lowest)), 1, x.encoding)
-
-
-def _is_fresh(g: NpuRewriter, x: Value) -> bool:
-    """Whether one operator computes `x` for one reader, so that it can activate it and write it anywhere."""
-    while g.private(x, "CLAMP", "TABLE") or (g.private(x, "RESHAPE") and x.shape == x.inputs[0].shape):
-        x = x.inputs[0]
-    return g.private(x, "RESCALE", "MAX_POOL2D", "REDUCE_MAX", "RESIZE", "SELECT")
-
-
-@rewrites("npu", "CONCAT")
-def copy_elementwise(g: NpuRewriter, value: Value) -> Value | None:
-    """a piece that CONCAT must copy -> the same through the elementwise unit"""
-    # Vela copies a strided piece by 1x1 pooling, at half the speed.
-    is_dense = math.prod(value.shape[: value.attrs["axis"]]) == 1 and value.shape[-1] % 16
-    if value.dtype not in _NARROW or is_dense or not g.is_final:
-        return None
-
-    def is_copied(x: Value) -> bool:
-        return (
-            x.size >= _WORTH_A_PASS
-            and x.shape[-1] >= 8
-            and not (x.is_constant or _is_fresh(g, x) or x.op == "TRANSPOSE")
-        )
-
-    pieces = tuple(_copy(g, x) if is_copied(x) else x for x in value.inputs)
-    return None if pieces == value.inputs else g.repeat(value, *pieces)
+    return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in NARROW
 
 
 @rewrites("npu", "RESCALE", "CLAMP", "TABLE")
@@ -56,19 +22,19 @@ def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
     """a RESCALE, CLAMP or TABLE with no operator to fuse into -> the same after an elementwise operator"""
     # Vela runs these alone as 1x1 pooling, which is slower than the elementwise unit and cannot be chained.
     (x,) = value.inputs
-    if x.dtype not in _NARROW or x.size < _WORTH_A_PASS // 8:
+    if x.dtype not in NARROW or x.size < WORTH_A_PASS // 8:
         return None
     if value.op == "RESCALE":
-        if value.dtype not in _NARROW or value.attrs["per_channel"]:
+        if value.dtype not in NARROW or value.attrs["per_channel"]:
             return None
         one = g.constant(torch.ones([1] * len(x.shape), dtype=x.dtype))
         return g.rescale(g.elementwise("MUL", g.widen(x), g.widen(one)), factors_of(value), value.encoding)
     source = x
     while g.private(source, "RESHAPE", "TRANSPOSE"):
         source = source.inputs[0]
-    if _is_fresh(g, source) and not (source.op == "RESCALE" and source.inputs[0].op == "TABLE"):
+    if is_fresh(g, source) and not (source.op == "RESCALE" and source.inputs[0].op == "TABLE"):
         return None
-    return g.repeat(value, _copy(g, x))
+    return g.repeat(value, copied(g, x))
 
 
 @rewrites("npu", "RESCALE")
@@ -76,7 +42,7 @@ def multiply_by_depthwise(g: NpuRewriter, value: Value) -> Value | None:
     """MUL by a constant per channel -> a 1x1 depthwise convolution"""
     # The elementwise unit fetches a broadcast constant from flash again for every block; weights are read once.
     (product,) = value.inputs
-    if not g.private(product, "MUL") or not all(map(_is_widened, product.inputs)) or value.dtype not in _NARROW:
+    if not g.private(product, "MUL") or not all(map(_is_widened, product.inputs)) or value.dtype not in NARROW:
         return None
     x, gains = (operand.inputs[0] for operand in product.inputs)
     if not gains.is_constant or len(x.shape) != 4 or not 1 < gains.size == gains.shape[3] == x.shape[3] < x.size / 8:
@@ -124,7 +90,7 @@ def reduce_across_pixels(g: NpuRewriter, value: Value) -> Value | None:
     # The pooling unit works on 8 channels at a time, and reducing the channels leaves it one.
     (x,), axis = value.inputs, value.attrs["axis"]
     rows, length = math.prod(x.shape[:axis]), x.shape[axis]
-    if rows * length != x.size or rows < 8 or length < 4 or x.dtype not in _NARROW or rows > 65536:
+    if rows * length != x.size or rows < 8 or length < 4 or x.dtype not in NARROW or rows > 65536:
         return None
 
     def form(halvings: int) -> Form:

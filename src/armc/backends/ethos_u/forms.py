@@ -14,11 +14,8 @@ Form = tuple[Graph, Tally]
 _SMALLEST_STRIPE = 4096  # bytes; below it the operators' start-up outweighs them
 
 
-def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally, frugal: bool = False) -> list[Form]:
-    """Graphs that give the same integers: with and without folded pixels, whole and in stripes.
-
-    Thin stripes cost many cycles, so they are tried only if `frugal`.
-    """
+def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally) -> list[Form]:
+    """Graphs that give the same integers: with and without folded pixels, whole and in stripes."""
     choices: dict[object, int] = {}
 
     def rewriter(form: Form, reshapes: bool = False, is_final: bool = True) -> tuple[NpuRewriter, Tally]:
@@ -34,11 +31,7 @@ def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally,
         bases.append(finished(*rewriter((graph, tally), is_final=False)))
     forms = [finished(*rewriter(base)) for base in bases]
     largest, room = largest_tensor(graph), affordable_runs(graph) // 2
-    trials = (
-        [(base, (largest - 1) // parts) for base in bases for parts in (4, 1, 8, 2)]
-        if frugal
-        else [(bases[0], largest - 1)]
-    )
+    trials = [(base, (largest - 1) // parts) for base in bases for parts in (1, 2, 4, 8)]
     for rule in (rule for rule in passes if WHOLE_GRAPH in rule.operators):
         for base, limit in [trial for trial in trials if trial[1] >= _SMALLEST_STRIPE][: max(room - len(bases), 1)]:
             g, counts = rewriter(base)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+import torch
+
 from armc.backends.ethos_u.vela import Compiled, Vela, VelaError
 from armc.tosa.driver import Rewriter
 from armc.tosa.flatbuffer import serialize
@@ -11,6 +13,7 @@ from armc.tosa.ir import Graph, Value
 
 Form = Callable[[Value], Value]
 
+NARROW = (torch.int8, torch.int16)  # the types of tensors in memory; wider ones stay inside an operation
 WHOLE_GRAPH = "GRAPH"  # in place of an operator: the pass gets a size in bytes, and returns the values that it changed
 
 _FLASH_CYCLES = 0.25  # what a byte of flash counts for

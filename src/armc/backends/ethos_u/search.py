@@ -12,7 +12,8 @@ from armc.tosa.ir import Graph, Value
 
 Job = tuple[int, int]  # a form, and a limit on its SRAM
 
-_SLACK = {"speed": 1, "balanced": 1.035, "size": math.inf}  # the cycles that a smaller schedule may take
+_SLACK = {"speed": 1, "balanced": 1.05, "size": math.inf}  # the cycles that a smaller schedule may take
+_SRAM_WORTH = 0.4  # within that slack, a hundredth more cycles must save 2.5 hundredths of the SRAM
 _UNLIMITED, _LEAST = 1 << 32, 0
 _BUDGET = 40 << 20
 
@@ -49,9 +50,9 @@ def _best(candidates: Sequence[Candidate], goal: Goal) -> Candidate:
     least = min(map(excess, candidates))
     fitting = [c for c in candidates if excess(c) == least]
     quick = [c for c in fitting if c.cycles <= _SLACK[goal.optimize] * max(min(c.cycles for c in fitting), 1)]
-    # Among schedules of nearly equal size, the faster one.
-    smallest = min(c.sram for c in quick) * (1.01 if goal.optimize == "balanced" else 1)
-    return min((c for c in quick if c.sram <= smallest), key=lambda c: (c.cycles, c.flash))
+    if goal.optimize == "balanced":
+        return min(quick, key=lambda c: (c.cycles * c.sram**_SRAM_WORTH, c.flash))
+    return min(quick, key=lambda c: (c.sram, c.cycles, c.flash))
 
 
 def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> Candidate:

@@ -136,7 +136,7 @@ def _transient(graph: Graph, limit: int) -> set[Value]:
         users = readers.get(value, [])
         if value not in graph.outputs and all(map(_can_stripe, [value, *users])):
             # Branches that soon meet again must end in one region, or each would compute what they share.
-            rejoins = from_large.intersection(value.inputs) and not any(user.op in _WINDOWED for user in users)
+            rejoins = from_large.intersection(value.inputs) and not {*_WINDOWED, "RESHAPE"} & {u.op for u in users}
             if rejoins or _stored_bytes(value) > limit:
                 from_large.add(value)
             if value in from_large or not _stored_bytes(value):

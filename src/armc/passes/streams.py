@@ -1,0 +1,101 @@
+"""Residual streams: tensors that are sums of layers' results, so that those layers can apply a matrix to them all."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from armc.passes.driver import erase_unused
+from armc.passes.graph import aten, is_constant, is_float, scalar_of, set_constant, shape_of, sole_user, tensor_of
+from armc.passes.primitives import VIEWS, WEIGHTED, axis_after, channel_axis
+from armc.registry import rewrites
+
+Stream = dict[Any, int]  # each tensor, and the axis of its channels
+
+_ALONG_ONE_AXIS = (aten.slice.Tensor, aten.cat.default, aten.index_select.default)
+
+
+def mixes_channels(node: Any, axis: int) -> bool:
+    return node.target in WEIGHTED and axis == channel_axis(node) and node.args[6:] in ((), (1,))
+
+
+def _operands(node: Any, axis: int) -> Iterator[tuple[Node, int | None]]:
+    """The tensors that `node` is linear in, each with its channel axis. None says that it is not linear."""
+    floats = list(filter(is_float, node.all_input_nodes))
+    if node.target in VIEWS:
+        axes = range(len(shape_of(node.args[0])))
+        yield node.args[0], next((old for old in axes if axis_after(node, old) == axis), None)
+    elif node.target is aten.mul.Tensor:
+        spanning = [x for x in node.args if shape_of(x)[axis] > 1]
+        yield spanning[0], axis if len(spanning) == 1 else None
+    elif (
+        node.target is aten.add.Tensor
+        or (node.target in _ALONG_ONE_AXIS and node.args[1] != axis)
+        or (node.target is aten.sum.dim_IntList and axis not in node.args[1])
+    ):
+        yield from ((x, axis if shape_of(x)[axis] > 1 else None) for x in floats)
+    else:
+        yield node, None
+
+
+def stream_of(start: Node, axis: int, readers: Callable[[Node, int], Collection[Node]]) -> Stream | None:
+    """The stream that `start` is part of, if layers and constants write it and nothing but `readers` looks at it."""
+    stream: Stream = {}
+    pending: list[tuple[Any, int | None]] = [(start, axis)]
+    while pending:
+        member, place = pending.pop()
+        if place is None or member.op == "output" or stream.get(member, place) != place:
+            return None
+        if member not in stream:
+            stream[member] = place
+            if shape_of(member)[place : place + 1] != (shape_of(start)[axis],) or shape_of(start)[axis] == 1:
+                return None
+            if not is_constant(member) and not mixes_channels(member, place):
+                pending += _operands(member, place)
+            for user in member.users.keys() - set(readers(member, place)):
+                moved = axis_after(user, place) if user.target in VIEWS else place
+                pending.append((user, None if user.target in WEIGHTED else moved))
+    return stream
+
+
+def transform(stream: Stream, function: Callable[[Tensor], Tensor]) -> None:
+    """Apply a linear function of the last axis to the channels of the whole stream."""
+    for member, axis in stream.items():
+        if is_constant(member) or member.target in WEIGHTED:
+            constants, place = ([member], axis) if is_constant(member) else (member.args[1:3], 0)
+            for constant in constants:
+                set_constant(constant, function(constant.meta["val"].movedim(place, -1)).movedim(-1, place))
+
+
+def _centred_axis(node: Any) -> int | None:
+    """The axis on which `node` is x - mean(x)."""
+    if node.target is not aten.sub.Tensor or node.args[1].target is not aten.mul.Tensor or not sole_user(node.args[1]):
+        return None
+    x, (total, factor) = node.args[0], node.args[1].args
+    if total.target is not aten.sum.dim_IntList or total.args[0] is not x or not sole_user(total):
+        return None
+    axis, *others = total.args[1]
+    return axis if not others and math.isclose((scalar_of(factor) or 0) * shape_of(x)[axis], 1, rel_tol=1e-6) else None
+
+
+def _centrings(x: Node, axis: int) -> list[Any]:
+    return [user for user in x.users if _centred_axis(user) == axis]
+
+
+@rewrites("fuse", aten.sub.Tensor)
+def centre_weights(node: Any) -> Tensor | None:
+    """x - mean(x), where only such norms read a sum of layers -> x, with the mean taken out of the layers' weights"""
+
+    def readers(x: Node, axis: int) -> list[Node]:
+        return [part for norm in _centrings(x, axis) for part in (norm, norm.args[1].args[0])]
+
+    if (axis := _centred_axis(node)) is None or (stream := stream_of(node.args[0], axis, readers)) is None:
+        return None
+    transform(stream, lambda rows: rows - rows.mean(-1, True))
+    others = [norm for member in stream.items() for norm in _centrings(*member) if norm is not node]
+    for norm in others:
+        norm.replace_all_uses_with(norm.args[0])
+    erase_unused(others)
+    return tensor_of(node.args[0])
