@@ -92,7 +92,7 @@ def test_silu_is_x_times_sigmoid(inplace):
 
 
 def test_silu_is_one_table_or_a_table_and_a_multiply(harness, tmp_path):
-    case, profile = Case("silu", F.silu, (4, 16)), tmp_path / "unfused.yaml"
+    case, profile = Case("silu", F.silu, (1, 2, 4, 8)), tmp_path / "unfused.yaml"
     profile.write_text("disable: [fuse-tables]\nquantization: {wide_tensors: []}")
     assert tosa_operators(harness.verify(case, "fp")) == ["SIGMOID", "MUL"]
     fused = harness.verify(case, "int")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from armc.errors import CannotLowerError
@@ -40,7 +41,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
     out = g.out if g.out.dtype is torch.int16 else Encoding(torch.int16, g.out.step / 128)
     wide = g.as_int16(x)
     wanted = out.encode(exact(wide.encoding.decode(torch.arange(-32768, 32769)))).int()
-    knots = _limit_slopes(wanted[::128])
+    knots = _limit_slopes(wanted[::128] if x.dtype is torch.int8 else _fitted_knots(wanted))
     result = g.table(wide, knots, out)
     if x.dtype is torch.int8:  # every input is a knot
         g.slack[g.node] = (wanted[::128] - knots).abs().max().item() * out.step / g.out.step
@@ -59,6 +60,16 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
         result = g.requantize(g.elementwise("ADD", *parts), out)
     g.slack[g.node] = error.abs().max().item() * out.step / g.out.step
     return result
+
+
+def _fitted_knots(wanted: Tensor) -> Tensor:
+    """Chords err to one side of a curve, which pooling adds up. So each knot moves by its two chords' mean error."""
+    knots = wanted[::128]
+    errors = (wanted[:-1] - interpolated(knots) / 128).reshape(-1, 128).mean(1)
+    before, after = errors[:-1], errors[1:]
+    # Beside a jump or a pole the two disagree, and the knot stays close to exact.
+    shift = before.where(before.abs() < after.abs(), after) * (before * after > 0)
+    return (knots + F.pad(shift, (1, 1)).round().int()).clamp(-32768, 32767)
 
 
 def _is_pole(exact: Callable[[Tensor], Tensor], step: float) -> bool:

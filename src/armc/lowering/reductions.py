@@ -7,7 +7,7 @@ import torch
 
 from armc.errors import CannotLowerError
 from armc.lowering.context import Context, lowers
-from armc.lowering.view import View, channels_last
+from armc.lowering.view import View, channels_last, grid
 from armc.passes.graph import aten, is_float
 from armc.tosa.builder import replaced
 from armc.tosa.cleanup import under_reshapes
@@ -43,12 +43,14 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
     def step(value: Value, axis: int, is_last: bool) -> Value:
         if not is_float(g.node) or g.out.scale is None:
             return g.reduce("REDUCE_SUM", value if is_float(g.node) else g.widen(value), axis)
+        if value.dtype is torch.int32:
+            return g.requantize(g.reduce("REDUCE_SUM", value, axis), g.out)
         summed = x.value.size // value.size * value.shape[axis]
         return _quantized_sum(g, value, axis, g.out if is_last else _partial(x.value, summed))
 
     kept = [axis for axis in x.order if x.shape[axis] > 1 and axis not in dims]
     is_pooling = len(kept) == 1 and x.is_stored_as([*(axis for axis in x.order if axis not in kept), *kept])
-    is_image = len(x.value.shape) == 4 and min(x.value.shape[1:3]) > 1
+    is_image = len(x.value.shape) == 4 and min(x.value.shape[1:3]) > 1 and x.value.dtype is not torch.int32
     if is_pooling and is_image and keepdim and g.out.scale and x.value.shape[::3] == (1, x.shape[kept[0]]):
         return g.result(_sum_image(g, x.value), x)
     return _reduce(g, x, dims, keepdim, step)
@@ -88,7 +90,7 @@ def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     source = under_reshapes(x)
     channels = source.shape[-1] if len(source.shape) == 4 and source.shape[0] == 1 else 1
-    if inner == 1 and 8 <= channels <= min(length // 8, 4096) and length % channels == 0:
+    if inner == 1 and 16 <= channels <= min(length // 8, 4096) and length % channels == 0:
         # Each pixel's channels first, in the tensor's own shape.
         pixels = _quantized_sum(g, g.relabel(source, x.encoding), 3, _partial(x, channels))
         return _quantized_sum(g, g.reshape(pixels, (1, 1, outer, -1)), 3, out)
@@ -97,18 +99,16 @@ def _quantized_sum(g: Context, x: Value, axis: int, out: Encoding) -> Value:
             return Convolution.exact(torch.ones(1, 1, 1, length), x, out).build(g, x)
         rows = x if len(x.shape) == axis + 1 <= 3 else g.reshape(x, (1, outer, length))
         return g.requantize(g.reduce("REDUCE_SUM", g.widen(rows), len(rows.shape) - 1), out)
-    if (
-        outer == 1
-        and length > _MAX_TAPS * (2 if x.dtype is torch.int16 else 1)
-        and (taps := _first_stage(length)) < length
-    ):
+    is_long = length > _MAX_TAPS * (2 if x.dtype is torch.int16 else 1)
+    if outer == 1 and is_long and (taps := _first_stage(length)) < length:
         # One output position would use a fraction of the MAC array, so a first stage leaves a row of them.
         width = math.ceil(length / taps)
         padded = g.pad(x, axis, 0, taps * width - length)
-        rows = g.reshape(padded, (1, taps, width, inner) if inner > 1 else (1, taps, 1, width))
-        ones = torch.ones(rows.shape[3], taps, 1, 1)
-        first = Convolution.exact(ones, x, _partial(x, taps), depthwise=True).build(g, rows)
-        return _sum_columns(g, first, out) if inner > 1 else _quantized_sum(g, first, 3, out)
+        if inner == 1:
+            rows = g.reshape(padded, (1, *grid(width), taps))
+            return _quantized_sum(g, g.reshape(_quantized_sum(g, rows, 3, _partial(x, taps)), (1, 1, 1, -1)), 3, out)
+        layer = Convolution.exact(torch.ones(inner, taps, 1, 1), x, _partial(x, taps), depthwise=True)
+        return _sum_columns(g, layer.build(g, g.reshape(padded, (1, taps, width, inner))), out)
     if length > 256:
         width = math.ceil(length / 128)
         pieces = g.reshape(g.pad(x, axis, 0, 128 * width - length), (outer, 128, width * inner))

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from armc.passes.driver import erase_unused
 from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, call, is_constant, node_of, origin_of, shape_of, tensor_of
+from armc.passes.graph import aten, call, call_like, is_constant, node_of, origin_of, shape_of, sole_user, tensor_of
 from armc.passes.primitives import HUGE
 from armc.passes.streams import mixes_channels
 from armc.quantize.plan import Plan
@@ -42,6 +42,13 @@ def _widths(node: Any) -> list[int] | None:
     return [shape_of(piece)[axis] for piece in pieces] if is_dense else None
 
 
+def _times(x: Node, factor: Tensor) -> Tensor:
+    """Ahead of any resizing, where the factor is free."""
+    if x.target in (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default) and sole_user(x):
+        return call_like(x, _times(x.all_input_nodes[0], factor), *x.args[1:])
+    return tensor_of(x) * factor if is_constant(x) else call(x.graph, aten.mul.Tensor, tensor_of(x), factor)
+
+
 def _scale(joined: Any, factors: Tensor) -> None:
     pieces, columns = joined.args[0], factors.repeat_interleave(torch.tensor(_widths(joined)))
     for layer in joined.users:
@@ -49,12 +56,12 @@ def _scale(joined: Any, factors: Tensor) -> None:
         layer.args[1].meta["val"] = weight / columns.reshape(-1, *[1] * (weight.dim() - 2))
     with joined.graph.inserting_before(joined):
         products = [
-            tensor_of(x) * factor if is_constant(x) else call(joined.graph, aten.mul.Tensor, tensor_of(x), factor)
-            for x, factor in zip(pieces, factors, strict=True)
+            _times(x, factor) if factor > 1 else tensor_of(x) for x, factor in zip(pieces, factors, strict=True)
         ]
         joined.update_arg(0, [node_of(joined.graph, product) for product in products])
     for piece in joined.args[0]:
-        piece.meta["origin"] = origin_of(joined)
+        for new in (piece, *piece.all_input_nodes):
+            new.meta.setdefault("origin", origin_of(joined))
 
 
 @rewrites("quantize")

@@ -12,6 +12,7 @@ from armc.registry import rewrites
 
 _DB = 10 / math.log(10)
 _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
+_BIT_WORTH_SAVING = 0.05  # the share of the cost that one bit of every weight takes
 
 
 @rewrites("quantize")
@@ -31,7 +32,7 @@ def compensate_rounding(plan: Plan) -> list[Node]:
 
 
 @rewrites("quantize")
-def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.06, margin: float = 0.7) -> list[Node]:
+def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7) -> list[Node]:
     """the 8-bit tensors that cause most of the error -> 16 bits, where that is worth its cycles
 
     A dB is worth `price` of the cycles up to 18 dB, half as much for every 3 dB more, and nothing beyond `ample`.
@@ -60,6 +61,9 @@ def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.06, margi
     # What the second round removes is shared between the weights and the user.
     is_exacting = plan.wishes.activations == 16 and wanted is None
     plan.allowed_noise = 0 if is_exacting else math.sqrt(allowed * with_margin())
+    if wanted is None:  # where weights cost next to nothing, accuracy is not given away
+        worth = min(sum(allocation.bit_costs) / _BIT_WORTH_SAVING, 1) ** 2
+        plan.allowed_noise -= max(plan.allowed_noise - plan.activation_noise, 0) * (1 - worth)
     return [group.members[0] for group in plan.groups if group in plan.wide - before]
 
 

@@ -18,7 +18,7 @@ from armc.passes.graph import (
     shape_of,
     sole_user,
 )
-from armc.passes.primitives import COMPARISONS, EXTREMES, MOVEMENT, views_above
+from armc.passes.primitives import COMPARISONS, EXTREMES, HUGE, MOVEMENT, views_above
 from armc.passes.tables import formula_of
 
 # Quantizing commutes with these, or for bilinear resizing cannot widen the range.
@@ -45,10 +45,16 @@ class Group:
         return any(user.op == "output" for node in self.leaves for user in node.users)
 
 
+def is_ceiling(node: Any) -> bool:
+    """Whether `node` is a mask of huge values. It saturates any scale, so its readers need not share one."""
+    is_choice = node.target is aten.where.self and all(user.target is aten.minimum.default for user in node.users)
+    return is_choice and all(abs(scalar_of(x) or 0) > HUGE / 10 for x in node.args[1:])
+
+
 def shared_inputs(node: Node) -> list[Node]:
     """The inputs that are stored like the node's result."""
     if is_float(node) and node.target in _KEEP_SCALE:
-        return [operand for operand in node.all_input_nodes if is_float(operand)]
+        return [operand for operand in node.all_input_nodes if is_float(operand) and not is_ceiling(operand)]
     if is_float(node) and node.target is aten.clamp.default and sole_user(node.args[0]):  # type: ignore[arg-type]
         return node.all_input_nodes
     return []

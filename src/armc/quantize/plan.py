@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.fx import Graph, Node
 
 from armc.errors import InputError
 from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of
+from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
 from armc.passes.primitives import HUGE, WEIGHTED
 from armc.passes.tables import formula_of
 from armc.quantize.calibration import Calibration
@@ -170,9 +171,21 @@ class Plan:
         encoding = encoding_for(self.range(group, wide), wide, self._headroom(group) if wide else 1)
         return replace(encoding, scale=torch.tensor(encoding.step * group.gains.get(node, 1.0)).item())
 
+    def _exact_squares(self, node: Any, found: dict[Node, Encoding]) -> Encoding | None:
+        """32 bits for squares on their way into a sum, if one loud row would round a quiet row's to nothing."""
+        total = sole_user(node)
+        if not _is_square(node) or total not in self.observed.histograms or not _sums_channels(total):
+            return None
+        count, x = shape_of(node)[-1], found[node.args[0]]
+        if found[node].step < min(self.observed.histograms[total].lows) / count / 8 or count > 4096:
+            return None
+        # The sum of the largest squares must still fit.
+        return Encoding(torch.int32, torch.tensor(x.step**2 * (4 * count if x.dtype is torch.int16 else 1)).item())
+
     def encodings(self) -> dict[Node, Encoding]:
         """Of every float tensor but weights, biases and scalars."""
         found = {node: self.encoding(node) for node in self.group_of}
+        found |= {node: exact for node in found if (exact := self._exact_squares(node, found))}
         for node in self.graph.nodes:
             if is_constant(node) and is_float(node) and node not in found and scalar_of(node) is None:
                 users = [user for user in node.users if user.target not in WEIGHTED]
@@ -185,11 +198,22 @@ class Plan:
         return found
 
 
+def _is_square(node: Node) -> bool:
+    return node.target is aten.mul.Tensor and node.args[0] is node.args[1]
+
+
+def _sums_channels(node: Any) -> bool:
+    return node.target is aten.sum.dim_IntList and list(node.args[1]) == [len(shape_of(node)) - 1]
+
+
 def _is_inside_a_norm(group: Group) -> bool:
     """Squares that go into a sum, and sums that go into a function such as 1 / x, span too much for 8 bits."""
     users = [user for leaf in group.leaves for user in leaf.users]
     sources = {node.target for node in group.sources}
     if sources == {aten.sum.dim_IntList} and not group.is_output:
         return all(map(formula_of, users))
-    is_square = all(node.target is aten.mul.Tensor and node.args[0] is node.args[1] for node in group.sources)
-    return is_square and bool(sources) and all(user.target is aten.sum.dim_IntList for user in users)
+    return (
+        all(map(_is_square, group.sources))
+        and bool(sources)
+        and all(user.target is aten.sum.dim_IntList for user in users)
+    )

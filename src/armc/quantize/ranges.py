@@ -12,7 +12,7 @@ from armc.errors import InputError
 from armc.passes.graph import aten, is_constant, origin_of
 from armc.passes.primitives import EXTREMES, HUGE
 from armc.passes.tables import formula_of, lookup
-from armc.quantize.groups import Group, shared_inputs
+from armc.quantize.groups import Group, is_ceiling, shared_inputs
 from armc.tosa.ir import Encoding
 
 Range = tuple[float, float]
@@ -20,6 +20,7 @@ Range = tuple[float, float]
 _BINS = 1024
 _MAX_COUNTED = 1 << 15  # elements per sample; the extremes are always exact
 _MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
+_CEILING = 1e4  # beyond any logit
 _CLIPPING_WEIGHT = 4.0  # clipping errs in one direction, on the values that matter most
 
 
@@ -31,6 +32,7 @@ class Histogram:
     highs: list[float] = field(default_factory=list)
     zeros: float = 0.0  # they are stored exactly
     is_masked: bool = False
+    byte_scales: tuple[float, ...] = (1.0, 255.0)  # those tops of a range on whose 256 steps every value lies
 
     def add(self, node: Node, batch: Tensor) -> None:
         as_stored = sorted(range(1, batch.dim()), key=lambda dim: -batch.stride()[dim])
@@ -42,6 +44,7 @@ class Histogram:
             self.is_masked |= bool(lows.min() <= -HUGE / 10)
             rows = rows.where(rows.abs() < HUGE / 10, 0)
             lows, highs = rows.amin(1), rows.amax(1)
+        self.byte_scales = tuple(top for top in self.byte_scales if node.op == "placeholder" and _are_bytes(rows / top))
         self.lows += lows.tolist()
         self.highs += highs.tolist()
         low, high = min(self.lows), max(self.highs)
@@ -63,6 +66,10 @@ class Histogram:
         return top[0].item() * side, scale
 
 
+def _are_bytes(x: Tensor) -> bool:
+    return bool(x.min() >= 0 and x.max() <= 1 and (x * 255 - (x * 255).round()).abs().max() < 1e-3)
+
+
 def _coprime_stride(length: int) -> int:
     """A stride that visits every channel."""
     stride = math.ceil(length / _MAX_COUNTED)
@@ -79,7 +86,9 @@ def required_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
     """What must be stored whatever the samples show: zero, constants that may be chosen, and room below a mask."""
     values = [0.0]
     for node in group.members:
-        if is_constant(node) and not all(user.target in EXTREMES for user in node.users):
+        if is_ceiling(node):
+            values += [-_CEILING, _CEILING]
+        elif is_constant(node) and not all(user.target in EXTREMES for user in node.users):
             usable = node.meta["val"][node.meta["val"].abs() < HUGE / 10]
             values += [bound.item() for bound in usable.aminmax()] if usable.numel() else []
         elif node.target is aten._to_copy.default and node.all_input_nodes[0].meta["val"].dtype is torch.bool:
@@ -110,6 +119,10 @@ def observed_range(group: Group, histograms: dict[Node, Histogram], headroom: fl
 def clipped_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
     """The 8-bit range with the least squared error on new samples, measured after the tables that read the tensor."""
     required, widest = required_range(group, histograms), observed_range(group, histograms, 4.0)
+    for top in (top for leaf in group.leaves if leaf in histograms for top in histograms[leaf].byte_scales):
+        low, high = observed_range(group, histograms)
+        if low == 0 and top / 4 < high <= top:  # pixels, which the firmware can then pass on as they are
+            return 0, top
     if group.is_output or any(_decides(user) for leaf in group.leaves for user in leaf.users):
         return observed_range(group, histograms, 1.5)
     fractions = torch.logspace(-1.5, 0, 64)

@@ -73,12 +73,13 @@ def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
             return x if (source := staged(x.inputs[0])) is x.inputs[0] else g.repeat(x, source)
         if not x.is_constant or x.size == 1 or value.size < 64:
             return x
+        whole, x = x.shape, g.reshape(x, (1, 1, 1, -1) if x.size <= 65536 else x.shape)  # in long bursts
         half = next(axis for axis, length in enumerate(x.shape) if length > 1)
         pieces = (
             g.narrow(x, half, 0, x.shape[half] // 2),
             g.narrow(x, half, x.shape[half] // 2, (x.shape[half] + 1) // 2),
         )
-        return Value("CONCAT", pieces, x.shape, x.encoding, {"axis": half}, g.origin)
+        return g.reshape(Value("CONCAT", pieces, x.shape, x.encoding, {"axis": half}, g.origin), whole)
 
     inputs = tuple(map(staged, value.inputs))
     return None if inputs == value.inputs else g.repeat(value, *inputs)
