@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.graph import aten, shape_of
+from armc.passes.primitives import WEIGHTED
 from armc.passes.streams import mixes_channels, stream_of, transform
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
+
+_LAYERS_PER_GAIN = 16  # a gain has to become a whole layer, which only a long stream makes up for
 
 
 def _length_axis(node: Any) -> int | None:
@@ -21,8 +24,13 @@ def _length_axis(node: Any) -> int | None:
     return total.args[1][0] if total.target is aten.sum.dim_IntList and len(total.args[1]) == 1 else None
 
 
+def _is_gain(node: Any, axis: int) -> bool:
+    """Whether `node` is the gain and offset of a norm whose result leaves the stream."""
+    return node.target is aten.conv2d.default and axis == 1 and shape_of(node.args[1]) == (node.args[6], 1, 1, 1)
+
+
 def _readers(x: Node, axis: int) -> list[Node]:
-    return [user for user in x.users if _length_axis(user) == axis or mixes_channels(user, axis)]
+    return [u for u in x.users if _length_axis(u) == axis or mixes_channels(u, axis) or _is_gain(u, axis)]
 
 
 def _rotation(size: int) -> Tensor:
@@ -43,8 +51,12 @@ def rotate_streams(plan: Plan) -> list[Node]:
             continue
         stream = stream_of(node.args[0], axis, _readers) or {}
         seen.update(stream)
-        layers: list[Any] = [u for x, place in stream.items() for u in x.users if mixes_channels(u, place)]
-        if stream and not shared & {*stream, *layers}:
+        layers: list[Any] = [u for x, place in stream.items() for u in _readers(x, place) if u.target in WEIGHTED]
+        gains = [layer for layer in layers if layer.args[6:] > (1,)]
+        if stream and not shared & {*stream, *layers} and len(gains) <= len(layers) // _LAYERS_PER_GAIN:
+            for gain in gains:
+                gain.args[1].meta["val"] = gain.args[1].meta["val"].flatten().diag()[..., None, None]
+                gain.update_arg(6, 1)
             rotation = _rotation(shape_of(node)[axis])
             transform(stream, rotation.__rmatmul__)
             for weight in (layer.args[1] for layer in layers):

@@ -4,8 +4,9 @@ import itertools
 import math
 
 import torch
+from torch import Tensor
 
-from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.backends.ethos_u.rewriter import NARROW, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of, replaced
 from armc.tosa.convolution import Convolution
@@ -107,19 +108,26 @@ def gather_by_arithmetic(g: NpuRewriter, value: Value) -> Value | None:
                 if len(runs) <= MAX_GATHERED
                 else None
             )
-    if count > (65536 if rows.is_constant and rows.dtype is torch.int8 else MAX_GATHERED):
+    if count > (65536 if rows.is_constant and rows.dtype in NARROW else MAX_GATHERED):
         return None
     positions = g.constant(torch.arange(count, dtype=torch.int32).reshape(1, 1, 1, count))
     one_hot = g.cast(g.elementwise("EQUAL", g.reshape(indices, (1, 1, -1, 1)), positions), torch.int8)
     bare = Encoding(rows.dtype)
-    if rows.dtype is not torch.int8:
+
+    def select(table: Tensor, gain: int = 1) -> Value:
+        return Convolution.exact(table.t()[:, None, None], one_hot, bare, gain).build(g, one_hot)
+
+    if rows.is_constant and rows.dtype is torch.int8:
+        total = select(rows.data[0])
+    elif rows.is_constant and rows.dtype is torch.int16:  # weights have 8 bits, so a byte at a time
+        high, low = select(rows.data[0] >> 8, 256), select((rows.data[0] & 255) - 128)
+        total = g.elementwise(
+            "ADD", g.widen(high), g.widen(g.requantize(g.elementwise("ADD", g.widen(low), 128), bare))
+        )
+    elif rows.dtype is not torch.int8:
         columns = g.widen(g.relabel(g.reshape(g.transpose(rows, (0, 2, 1)), (1, 1, width, count)), bare))
         products = g.elementwise("MUL", g.widen(g.reshape(one_hot, (1, -1, 1, count))), columns, encoding=INT32)
         total = g.reduce("REDUCE_SUM", products, 3)
-    elif rows.is_constant:
-        return g.relabel(
-            Convolution.exact(rows.data[0].t()[:, None, None], one_hot, bare).build(g, one_hot), value.encoding
-        )
     else:
         total = g.matmul(g.reshape(one_hot, (1, -1, count)), g.relabel(rows, bare))
     return g.relabel(g.requantize(total, bare), value.encoding)
