@@ -7,7 +7,6 @@ add:
     - prune-weights
   npu:
     - avoid-pooling-unit
-    - multiply-by-depthwise
     - stage-constants
     - reduce-across-pixels
     - pad-by-concat

@@ -15,7 +15,7 @@ from .case import Case, Function, fixed
 from .harness import Harness
 
 LENGTHS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17)
-MAX_ELEMENTS = 6000
+MAX_ELEMENTS = 20_000
 # A step gets the generator and a tensor. It gives a function of that tensor, or of it and one more.
 UNARY = (
     *(torch.relu, F.relu6, torch.sigmoid, torch.tanh, F.silu, F.gelu, F.hardswish, F.leaky_relu, torch.abs, torch.neg),
@@ -57,6 +57,17 @@ def reshape(r, x):
         rest //= shape[-1]
     shape.insert(r.randint(0, len(shape)), rest)
     return partial(torch.reshape, shape=shape)
+
+
+def shuffle(r, x):
+    """As window attention and channel shuffles do."""
+    parts = [
+        (factor := r.choice([f for f in (1, 2, 3, 4) if n % f == 0]), n // factor)[:: r.choice((1, -1))]
+        for n in x.shape
+    ]
+    order, (first, second) = list(range(2 * x.dim())), r.sample(range(2 * x.dim()), 2)
+    order.insert(second, order.pop(first))
+    return lambda x: x.reshape([length for pair in parts for length in pair]).permute(order).reshape(x.shape)
 
 
 def along_axis(r, x):
@@ -146,12 +157,25 @@ def normalize(r, x):
     return lambda x: F.batch_norm(x, fixed(x.shape[1]) / 2, fixed(x.shape[1]).abs() + 0.5)
 
 
+def residual(r, x):
+    """Two blocks of a transformer, without attention."""
+    width, norm = r.choice((8, 12, 16)), r.choice((F.layer_norm, F.rms_norm))
+
+    def blocks(x):
+        x = F.linear(x, weights(width, x.shape[-1]), fixed(width))
+        x = x + F.linear(norm(x, [width]), weights(width, width).t())
+        return F.linear(norm(x, [width]), weights(5, width))
+
+    return blocks
+
+
 STEPS = (unary, binary, permute, along_axis, convolve) * 3 + (with_constant, reshape, join, reduce, linear, pool) * 2
-STEPS += (with_own_mean, pad, matmul, resize, normalize)
+STEPS += (with_own_mean, pad, matmul, resize, normalize, shuffle, shuffle, residual)
 
 
 def _first_inputs(r):
-    shape = [r.choice(LENGTHS) for _ in range(r.choice((1, 2, 3, 3, 4, 4, 4, 4, 5)))]
+    lengths = r.choice((LENGTHS, (4, 6, 8, 12, 16, 24, 32)))  # some passes take only larger tensors
+    shape = [r.choice(lengths) for _ in range(r.choice((1, 2, 3, 3, 4, 4, 4, 4, 5)))]
     shape[0] = r.choice((1, 1, 1, 2, 3)) if len(shape) > 2 else shape[0]
     if not 4 <= math.prod(shape) <= MAX_ELEMENTS:
         return _first_inputs(r)

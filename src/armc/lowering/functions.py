@@ -58,6 +58,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
         magnified = g.rescale(wide, _ZOOM, Encoding(torch.int16, wide.encoding.step / _ZOOM))
         parts = (g.widen(part) for part in (result, g.table(magnified, corrections, out)))
         result = g.requantize(g.elementwise("ADD", *parts), out)
+        error = error * 2  # between its knots the correction can have the wrong sign
     g.slack[g.node] = error.abs().max().item() * out.step / g.out.step
     return result
 

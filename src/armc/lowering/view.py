@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from armc.tosa.builder import Builder
 from armc.tosa.ir import Encoding, Shape, Value
 
+_ONE_ROW = 256  # positions; up to here a sequence keeps the shape that MATMUL needs
+
 
 @dataclass(frozen=True)
 class View:
@@ -99,7 +101,8 @@ def grid(rows: int) -> tuple[int, int]:
 
     The MAC array takes up to four positions along the width at a time, and Vela saves memory by stripes of the height.
     """
-    width = next((w for w in range(16, rows + 1) if rows % w == 0 and -w % 4 <= w / 32), rows)
+    widths = (w for w in range(16, rows + 1) if rows % w == 0 and -w % 4 <= w / 32)
+    width = next(widths, rows) if rows > _ONE_ROW else rows
     return rows // width, width
 
 

@@ -43,7 +43,7 @@ def quantize(
     if unknown := set(wishes.wide_tensors or ()) - {group.name for group in plan.groups}:
         raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
     coarseness, rounded = _round_weights(plan)
-    for rule in (rule for rule in passes if rule.function is prune_weights):
+    for rule in (rule for rule in passes if rule.name == prune_weights.name):
         for node in rounded.pruned:
             tally.record(rule, origin_of(node))
     for node, encoding in plan.encodings().items():

@@ -8,7 +8,6 @@ from armc.backends.ethos_u.copies import WORTH_A_PASS, copied, is_fresh
 from armc.backends.ethos_u.rewriter import NARROW, Form, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of
-from armc.tosa.convolution import Convolution
 from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Value
 
@@ -35,30 +34,6 @@ def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
     if is_fresh(g, source) and not (source.op == "RESCALE" and source.inputs[0].op == "TABLE"):
         return None
     return g.repeat(value, copied(g, x))
-
-
-@rewrites("npu", "RESCALE")
-def multiply_by_depthwise(g: NpuRewriter, value: Value) -> Value | None:
-    """MUL by a constant per channel -> a 1x1 depthwise convolution"""
-    # The elementwise unit fetches a broadcast constant from flash again for every block; weights are read once.
-    (product,) = value.inputs
-    if not g.private(product, "MUL") or not all(map(_is_widened, product.inputs)) or value.dtype not in NARROW:
-        return None
-    x, gains = (operand.inputs[0] for operand in product.inputs)
-    if not gains.is_constant or len(x.shape) != 4 or not 1 < gains.size == gains.shape[3] == x.shape[3] < x.size / 8:
-        return None
-    weight = gains.data.flatten().long() - gains.encoding.zero_point
-    if (
-        x.dtype is not torch.int8
-        or weight.min() < -128
-        or weight.max() > 127
-        or any(factors_of(w) != 1 for w in product.inputs)
-    ):
-        return None
-    factors, bias = factors_of(value).expand(len(weight)), torch.zeros_like(weight)
-    return Convolution(weight.to(torch.int8).reshape(-1, 1, 1, 1), bias, factors, value.encoding, depthwise=True).build(
-        g, x
-    )
 
 
 @rewrites("npu", *(ELEMENTWISE - {"RESCALE", "CLAMP", "TABLE", "CAST", "IDENTITY"}))
