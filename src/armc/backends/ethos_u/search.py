@@ -55,7 +55,7 @@ def _best(candidates: Sequence[Candidate], goal: Goal) -> Candidate:
     return min(quick, key=lambda c: (c.sram, c.cycles, c.flash))
 
 
-def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> Candidate:
+def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 8) -> Candidate:
     """The work depends on the graphs alone, never on a clock, so the result is repeatable."""
     files = [serialize(graph) for graph in forms]
     candidates: list[Candidate] = []
@@ -79,7 +79,9 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 4) -> C
         raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
     if vela.target.weights_in_sram:
         goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
-    for _ in range(min(max((affordable_runs(forms[0]) - len(tried)) // 2, 1), rounds * 2)):
+    is_free = goal == Goal(goal.optimize) and goal.optimize != "size"
+    affordable = max((affordable_runs(forms[0]) - len(tried)) // 2, 0 if is_free else 2)
+    for _ in range(min(affordable, rounds)):
         attempt([job for job in _next_jobs(candidates, goal) if job not in tried][:2])
     return _best(candidates, goal)
 
