@@ -16,7 +16,7 @@ from armc.tosa.ir import Encoding, Value
 
 _MAX_TAPS = 64  # the tallest kernel of a U55
 _MAX_POOLED = 4096
-_FEW_TAPS = 16  # more are added faster by columns, because one position leaves most of the MAC array idle
+_FEW_TAPS = 16  # more are added faster by columns, on the MAC array
 
 
 def _reduce(g: Context, x: View, dims: Sequence[int], keepdim: bool, step: Callable[[Value, int, bool], Value]) -> View:
@@ -60,7 +60,7 @@ def _sum_image(g: Context, x: Value) -> Value:
     """In the image's own shape, because Vela copies a tensor that one reader reshapes and another does not."""
     _, height, width, channels = x.shape
     if height * width <= _FEW_TAPS:
-        return Convolution.exact(torch.ones(channels, height, width, 1), x, g.out, depthwise=True).build(g, x)
+        return _sum_columns(g, g.reshape(g.as_int16(x), (1, 1, -1, channels)), g.out)
     taps = math.ceil(height / math.ceil(height / _MAX_TAPS))
     bands = [g.narrow(x, 1, top, min(taps, height - top)) for top in range(0, height, taps)]
     layers = (

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
 
 from torch.fx import Node
 
@@ -80,22 +79,13 @@ def whole_manifest(
         for x, initial in zip(own_inputs[len(names) :], network.state.values(), strict=True)
     ]
     on_cpu = [[x for x in part.nodes if x.target is not operator.getitem] for part in parts if not part.on_npu]
-    target = settings.target
-    return Manifest(
-        armc=version("armc"),
-        target=target.name,
-        profile=settings.profile.name,
-        board=target.board,
-        system_config=target.system_config,
-        memory_mode=target.memory_mode,
-        pte_in_sram=target.weights_in_sram,
-        io=settings.io,
+    return describe.blank_manifest(
+        settings,
         inputs=inputs,
         outputs=outputs,
         state=state,
         partitions=partitions,
         cpu_ops=[name for nodes in on_cpu for name in [origin_of(x).operator for x in nodes] or ["copy"]],
-        passes=[],
         quantization=_merged([q for piece in pieces if (q := piece.manifest.quantization)]),
     )
 

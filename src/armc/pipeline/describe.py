@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -46,23 +47,9 @@ def _own(spec: TensorSpec) -> TensorSpec:
     return spec.model_copy(update=plain)
 
 
-def manifest(
-    settings: Settings,
-    network: Network,
-    names: Sequence[str],
-    lowered: Lowered,
-    used: Sequence[int],
-    errors: Sequence[float],
-) -> Manifest:
-    target, graph, count = settings.target, network.graph, len(lowered.outputs) - len(network.state)
-    output_names = [f"output_{index}" for index in range(count)]
-    inputs = list(map(_stored, [*names, *network.state], inputs_of(graph), lowered.inputs))
-    outputs = list(map(_stored, [*output_names, *network.state], outputs_of(graph), lowered.outputs))
-    state = [
-        StateSpec(**spec.model_dump(), initial=[x + 0 for x in stored(initial, view).flatten().tolist()])
-        for spec, view, initial in zip(outputs[count:], lowered.outputs[count:], network.state.values(), strict=True)
-    ]
-    outside = _own if settings.io == "float" else lambda spec: spec
+def blank_manifest(settings: Settings, **fields: Any) -> Manifest:
+    """With what the settings say, and these fields."""
+    target = settings.target
     return Manifest(
         armc=version("armc"),
         target=target.name,
@@ -72,11 +59,34 @@ def manifest(
         memory_mode=target.memory_mode,
         pte_in_sram=target.weights_in_sram,
         io=settings.io,
+        passes=[],
+        **fields,
+    )
+
+
+def manifest(
+    settings: Settings,
+    network: Network,
+    names: Sequence[str],
+    lowered: Lowered,
+    used: Sequence[int],
+    errors: Sequence[float],
+) -> Manifest:
+    graph, count = network.graph, len(lowered.outputs) - len(network.state)
+    output_names = [f"output_{index}" for index in range(count)]
+    inputs = list(map(_stored, [*names, *network.state], inputs_of(graph), lowered.inputs))
+    outputs = list(map(_stored, [*output_names, *network.state], outputs_of(graph), lowered.outputs))
+    state = [
+        StateSpec(**spec.model_dump(), initial=[x + 0 for x in stored(initial, view).flatten().tolist()])
+        for spec, view, initial in zip(outputs[count:], lowered.outputs[count:], network.state.values(), strict=True)
+    ]
+    outside = _own if settings.io == "float" else lambda spec: spec
+    return blank_manifest(
+        settings,
         inputs=list(map(outside, inputs[: len(names)])),
         outputs=list(map(outside, outputs[:count])),
         state=state,
         partitions=[Partition(tosa="model.tosa", vela={}, inputs=[inputs[place] for place in used], outputs=outputs)],
-        passes=[],
         errors=[OutputError(name=name, sqnr=round(sqnr, 1)) for name, sqnr in zip(output_names, errors, strict=False)],
     )
 

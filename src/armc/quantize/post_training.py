@@ -60,16 +60,17 @@ def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
     allocation = Allocation(plan)
     if plan.wishes.coarseness or not plan.coarsens or not allocation.layers:
         return plan.wishes.coarseness, allocation.round(plan.wishes.coarseness)
-    spare = plan.allowed_noise - plan.activation_noise
+    spare, finest = plan.allowed_noise - plan.activation_noise, allocation.finest_noise()
     coarseness = allocation.coarseness_for(spare)
     rounded = allocation.round(coarseness)
     # The prediction is first-order and comes from the fitted samples, so others have the last word.
     for _ in range(_CORRECTIONS if plan.calibration.held_out else 0):
-        predicted = sum(rounded.noise.values())
-        measured = measured_noise(plan, rounded.constants, plan.calibration.held_out)
-        if not predicted or measured <= 1.15 * spare or predicted < 1.2 * allocation.finest_noise():
+        if (predicted := sum(rounded.noise.values())) <= 1.2 * finest:
             break
-        coarseness = allocation.coarseness_for(spare * predicted / measured)
+        excess = measured_noise(plan, rounded.constants, plan.calibration.held_out) / predicted
+        if excess * (predicted - finest) <= 1.15 * (spare - finest):
+            break
+        coarseness = allocation.coarseness_for(finest + (spare - finest) / excess)
         rounded = allocation.round(coarseness)
     return coarseness, rounded
 

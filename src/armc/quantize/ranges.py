@@ -21,7 +21,7 @@ _BINS = 1024
 _MAX_COUNTED = 1 << 15  # elements per sample; the extremes are always exact
 _MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 _CEILING = 1e4  # beyond any logit
-_CLIPPING_WEIGHT = 4.0  # clipping errs in one direction, on the values that matter most
+_CLIPPING_WEIGHT = 2.0  # clipping errs in one direction, on the values that matter most
 
 
 @dataclass

@@ -74,14 +74,17 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 8) -> C
                 sram = compiled.fast_scratch if vela.target.dedicated_sram else compiled.scratch
                 candidates.append(Candidate(form, files[form], compiled, sram))
 
-    attempt([(form, _UNLIMITED) for form in range(len(forms))] + [(0, _LEAST)] * (rounds > 0))
+    attempt([(0, _UNLIMITED), (0, _LEAST)][: 1 + (rounds > 0)])
+    is_free = goal == Goal(goal.optimize) and goal.optimize != "size"
+    runs = affordable_runs(forms[0]) if is_free else max(affordable_runs(forms[0]), len(forms) + 5)
+    # If Vela is slow on this graph, and its smallest schedule is quick enough, little is left to gain.
+    if runs > len(forms) or len(candidates) < 2 or _best(candidates, goal) is candidates[0]:
+        attempt([(form, _UNLIMITED) for form in range(1, len(forms))])
     if not candidates:
         raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
     if vela.target.weights_in_sram:
         goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
-    is_free = goal == Goal(goal.optimize) and goal.optimize != "size"
-    affordable = max((affordable_runs(forms[0]) - len(tried)) // 2, 0 if is_free else 2)
-    for _ in range(min(affordable, rounds)):
+    for _ in range(min((runs - len(tried)) // 2, rounds)):
         attempt([job for job in _next_jobs(candidates, goal) if job not in tried][:2])
     return _best(candidates, goal)
 
