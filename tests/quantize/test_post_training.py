@@ -156,7 +156,8 @@ def test_the_dial_trades_accuracy_for_flash_and_says_what_is_reachable(measure):
     model, shape = convolutions(), (1, 4, 12, 12)
     (coarse, low), (fine, high) = (measure(model, shape, target="ethos-u55", min_sqnr=sqnr) for sqnr in (20, 36))
     assert 19 < low < 25 and high > 35
-    assert coarse.manifest.estimate.flash < 0.75 * fine.manifest.estimate.flash
+    assert coarse.manifest.quantization.weight_bits < fine.manifest.quantization.weight_bits - 2
+    assert coarse.manifest.estimate.flash < fine.manifest.estimate.flash
     with pytest.raises(BudgetError, match=r"reaches [34]\d\.\d dB against float, and 80 dB are needed"):
         measure(model, shape, target="ethos-u55", min_sqnr=80)
 

@@ -44,8 +44,9 @@ def _axes(positions: Tensor, cuts: list[int]) -> list[tuple[int, int]] | None:
 def merge_views(node: Any) -> Tensor | None:
     """reshapes and permutes in a row -> a reshape that only splits axes, one permute, and a reshape"""
     # Splitting and permuting are free in any layout. Merging axes is what moves data, so it should happen once.
-    source, views = views_above(node.args[0])
-    user, views = sole_user(node), [node, *views]
+    source, above = views_above(node.args[0])
+    views: list[Any] = [node, *above]
+    user = sole_user(node)
     permutes = [view for view in views if view.target is aten.permute.default]
     if not permutes or len(views) < 2 or (user and user.target in VIEWS) or is_constant(source):
         return None
