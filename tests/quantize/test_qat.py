@@ -97,6 +97,15 @@ def test_the_build_computes_what_was_trained(make, tmp_path):
     )
 
 
+def test_the_32_bit_squares_of_a_norm_survive_training():
+    model, data = nn.LayerNorm(64), torch.randn(16, 8, 64)
+    data[:, 0, 0] = 300
+    module = armc.prepare_qat(model, (data[0],), target=TARGET, calibration=data, profile="int16")
+    train(module, data[0], lambda y: y.square().mean(), 2, 1e-4)
+    build = armc.compile(module, target=TARGET)
+    assert sqnr(model(data).detach().numpy(), armc.run(build, data)["output_0"]) > 30
+
+
 @pytest.mark.parametrize("profile", [None, "int16"])
 def test_training_starts_from_post_training_quantization(profile):
     model = Activations().eval()

@@ -43,7 +43,11 @@ def sum_(g: Context, x: View, dims: Sequence[int], keepdim: bool) -> View:
     def step(value: Value, axis: int, is_last: bool) -> Value:
         if not is_float(g.node) or g.out.scale is None:
             return g.reduce("REDUCE_SUM", value if is_float(g.node) else g.widen(value), axis)
-        if value.dtype is torch.int32:
+        if value.dtype is torch.int32:  # squares
+            root = g.encoding_of(g.node.all_input_nodes[0].all_input_nodes[0])
+            largest = max(abs(limit - root.zero_point) for limit in root.limits) * root.step
+            if not is_last or largest**2 * value.shape[axis] / value.encoding.step >= 2**31:
+                raise CannotLowerError("its 32-bit sum could overflow at the scales that the model brings")
             return g.requantize(g.reduce("REDUCE_SUM", value, axis), g.out)
         summed = x.value.size // value.size * value.shape[axis]
         return _quantized_sum(g, value, axis, g.out if is_last else _partial(x.value, summed))

@@ -48,6 +48,10 @@ def channel_axis(node: Node) -> int:
     return 1 if node.target is aten.conv2d.default else node.meta["val"].dim() - 1
 
 
+def is_square(node: Node) -> bool:
+    return node.target is aten.mul.Tensor and node.args[0] is node.args[1]
+
+
 def axis_after(view: Any, axis: int) -> int | None:
     """Where a reshape or permute puts an axis of its input, if it keeps it whole."""
     if view.target is aten.permute.default:

@@ -15,6 +15,7 @@ from armc.quantize.plan import Plan
 from armc.registry import rewrites
 
 _SAMPLES = 8
+_MOST = 32.0  # a piece that is all but silent on the samples may not be on other data
 
 
 def _families(plan: Plan) -> list[list[Any]]:
@@ -80,7 +81,7 @@ def balance_concatenations(plan: Plan, *, ratio: float = 1.8) -> list[Node]:
     changed = []
     for family in families:
         reached = torch.tensor([[peaks[piece] for piece in node.args[0]] for node in family]).amax(0)
-        factors = (reached.max() / reached).nan_to_num(1, 1)
+        factors = (reached.max() / reached).nan_to_num(1, 1).clamp(max=_MOST)
         if factors.max() > ratio and reached.max() < HUGE / 10:
             for node in family:
                 _scale(node, factors)

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from armc.errors import InputError
 from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
-from armc.passes.primitives import HUGE, WEIGHTED
+from armc.passes.primitives import HUGE, WEIGHTED, is_square
 from armc.passes.tables import formula_of
 from armc.quantize.calibration import Calibration
 from armc.quantize.groups import Group, find_groups
@@ -174,7 +174,7 @@ class Plan:
     def _exact_squares(self, node: Any, found: dict[Node, Encoding]) -> Encoding | None:
         """32 bits for squares on their way into a sum, if one loud row would round a quiet row's to nothing."""
         total = sole_user(node)
-        if not _is_square(node) or total not in self.observed.histograms or not _sums_channels(total):
+        if not is_square(node) or total not in self.observed.histograms or not _sums_channels(total):
             return None
         count, x = shape_of(node)[-1], found[node.args[0]]
         if found[node].step < min(self.observed.histograms[total].lows) / count / 8 or count > 4096:
@@ -198,10 +198,6 @@ class Plan:
         return found
 
 
-def _is_square(node: Node) -> bool:
-    return node.target is aten.mul.Tensor and node.args[0] is node.args[1]
-
-
 def _sums_channels(node: Any) -> bool:
     return node.target is aten.sum.dim_IntList and list(node.args[1]) == [len(shape_of(node)) - 1]
 
@@ -213,7 +209,7 @@ def _is_inside_a_norm(group: Group) -> bool:
     if sources == {aten.sum.dim_IntList} and not group.is_output:
         return all(map(formula_of, users))
     return (
-        all(map(_is_square, group.sources))
+        all(map(is_square, group.sources))
         and bool(sources)
         and all(user.target is aten.sum.dim_IntList for user in users)
     )

@@ -10,11 +10,11 @@ from torch.fx import Graph, Node
 from armc.errors import Refusal
 from armc.passes.driver import erase_unused
 from armc.passes.graph import aten, copy_graph, origin_of, scalar_of, shape_of, sole_user
-from armc.passes.primitives import MOVEMENT, POINTWISE
+from armc.passes.primitives import MOVEMENT, POINTWISE, is_square
 from armc.passes.tables import lookup
 from armc.quantize.groups import shared_inputs
 from armc.quantize.pt2e import OPS
-from armc.tosa.ir import Encoding
+from armc.tosa.ir import INT32, Encoding
 
 _SELECTING = (*MOVEMENT, aten.max_pool2d.default, aten.amax.default, aten.maximum.default, aten.minimum.default)
 
@@ -31,7 +31,14 @@ def stored_grid(scale: float, zero_point: int, low: int, high: int) -> tuple[Enc
         return Encoding(torch.int8, scale, zero_point - shift), low - shift, high - shift
     if -(2**15) <= low - zero_point <= high - zero_point < 2**15:
         return Encoding(torch.int16, scale), low - zero_point, high - zero_point
-    return None
+    return (Encoding(torch.int32, scale), low, high) if (zero_point, low, high) == (0, *INT32.limits) else None
+
+
+def _is_storable(dequantize: Any, parameters: tuple[Any, ...]) -> bool:
+    """Only squares on their way into a sum can have 32 bits."""
+    grid, users = stored_grid(*parameters), {user.target for user in dequantize.users}
+    is_summed_square = is_square(dequantize.args[0].args[0]) and users == {aten.sum.dim_IntList}
+    return grid is not None and (grid[0].dtype is not torch.int32 or is_summed_square)
 
 
 def _parameters(node: Any) -> tuple[Any, ...]:
@@ -51,7 +58,7 @@ def mark_points(graph: Graph) -> list[Refusal]:
             reasons[node] = "its scale is computed at run time; quantize the model statically"
         elif not _is(source, OPS.quantize_per_tensor) or _parameters(source) != parameters:
             reasons[node] = "it does not undo a quantize; export with float inputs, which --io native makes integers"
-        elif stored_grid(*parameters) is None:
+        elif not _is_storable(node, parameters):
             reasons[node] = "TOSA has 8-bit activations, and 16-bit ones without a zero point; quantize to one of those"
         else:
             node.target, node.args, node.kwargs = point, (source.args[0], *parameters), {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.passes.graph import aten, shape_of
-from armc.passes.primitives import WEIGHTED
+from armc.passes.primitives import WEIGHTED, is_square
 from armc.passes.streams import mixes_channels, stream_of, transform
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
@@ -18,7 +18,7 @@ _LAYERS_PER_GAIN = 16  # a gain has to become a whole layer, which only a long s
 
 def _length_axis(node: Any) -> int | None:
     """The axis along which `node` squares a tensor only to add the squares up. A rotation keeps that sum."""
-    if node.target is not aten.mul.Tensor or node.args[0] is not node.args[1] or len(node.users) != 1:
+    if not is_square(node) or len(node.users) != 1:
         return None
     (total,) = node.users
     return total.args[1][0] if total.target is aten.sum.dim_IntList and len(total.args[1]) == 1 else None
