@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import resource
+import signal
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ def _main(arguments, streams, environment, file_size_limit):
     for descriptor, path in enumerate(streams):
         os.dup2(os.open(path, os.O_WRONLY if descriptor else os.O_RDONLY), descriptor)
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a test run in the background
     for name in ("ARMC_DEBUG", "NO_COLOR", "FORCE_COLOR"):
         os.environ.pop(name, None)
     os.environ.update({"COLUMNS": "80", "TERM": "xterm"} | environment)
