@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,17 @@ def test_a_damaged_model_is_refused_or_unharmed(make, tmp_path):
         else:
             torch.testing.assert_close(model.program.module()(x), saved.reference(x))
     assert refused > 35
+
+
+@pytest.mark.parametrize("make", [made.whole_module, made.jit_trace])
+def test_weights_that_are_marked_as_a_folder_are_refused(make, tmp_path):
+    saved = make(tmp_path)
+    with zipfile.ZipFile(io.BytesIO(Path(saved.source).read_bytes())) as old, zipfile.ZipFile(saved.source, "w") as new:
+        for entry in old.infolist():
+            entry.external_attr |= 0x10 * ("/data/" in entry.filename)
+            new.writestr(entry, old.read(entry.filename))
+    with pytest.raises(InputError, match="marked as a folder"):
+        load_model(saved.source, **saved.options)
 
 
 @pytest.mark.parametrize(

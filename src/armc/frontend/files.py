@@ -1,6 +1,7 @@
 """What every reader shares: limits, integrity checks, and turning a library's failure into a message."""
 
 import re
+import stat
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -72,3 +73,7 @@ def check_integrity(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if damaged := archive.testzip():
             raise InputError(f"{path} is damaged: the checksum of {damaged} is wrong. Save or copy it again.")
+        for entry in archive.infolist():
+            # No checksum covers this flag, and PyTorch leaves the tensor of such an entry uninitialised.
+            if entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY and entry.file_size:
+                raise InputError(f"{path} is damaged: {entry.filename} is marked as a folder. Save or copy it again.")
