@@ -14,6 +14,7 @@ add:
     - fuse-tables
   quantize:
     - rotate-streams
+    - split-by-range
     - equalize-channels
     - balance-concatenations
     - clip-ranges

@@ -55,9 +55,13 @@ def uneven_channels(activation, decades=1.5):
 
 
 def uneven_pieces():
+    def forward(loud, quiet, last, x):
+        piece = quiet(x) / 20
+        return last(torch.cat([F.silu(loud(x)), piece], -1)) + piece.sin()
+
     last = nn.Linear(32, 16)
     last.weight[:, 16:] *= 20
-    return Net(lambda a, b, c, x: c(torch.cat([F.silu(a(x)), b(x).tanh() / 20], -1)), *linears(2, 16), last)
+    return Net(forward, *linears(2, 16), last)
 
 
 def linears(count, width):
@@ -89,6 +93,18 @@ def test_a_free_remedy_gains_accuracy(measure, name, make, width):
     build, sqnr = measure(model, (8, width), "disable: [widen-tensors]")
     assert name in applied(build)
     assert sqnr > measure(model, (8, width), f"disable: [widen-tensors, {name}]")[1] + 5
+
+
+@pytest.mark.parametrize("target", ["tosa-int", "ethos-u55", "ethos-u85"])
+def test_quiet_channels_before_a_table_get_their_own_scale(measure, target):
+    expand, depthwise, project = nn.Conv2d(8, 64, 1), nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 8, 1)
+    gains = torch.logspace(-1.5, 0.5, 64)[torch.randperm(64)]
+    expand.weight.mul_(gains.view(-1, 1, 1, 1)), expand.bias.mul_(gains), depthwise.bias.mul_(gains)
+    project.weight.div_(gains.view(-1, 1, 1))
+    model = nn.Sequential(expand, nn.SiLU(), depthwise, nn.Hardswish(), project)
+    build, sqnr = measure(model, (1, 8, 16, 16), "disable: [widen-tensors]", target=target)
+    assert "split-by-range" in applied(build)
+    assert sqnr > measure(model, (1, 8, 16, 16), "disable: [widen-tensors, split-by-range]", target=target)[1] + 10
 
 
 def test_the_tensors_that_cause_the_error_get_16_bits(measure):

@@ -27,6 +27,7 @@ INTEGER_ONLY = (
 BROADCASTING = (*ARITHMETIC, *EXTREMES, *COMPARISONS, *LOGIC, *INTEGER_ONLY, aten.where.self)
 POINTWISE = (*FUNCTIONS, *BROADCASTING, aten.clamp.default, aten.logical_not.default, aten._to_copy.default)
 VIEWS = (aten.reshape.default, aten.permute.default)
+RESAMPLING = (aten.max_pool2d.default, aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
 MOVEMENT = (
     *VIEWS,
     *(aten.slice.Tensor, aten.cat.default, aten.constant_pad_nd.default, aten.expand.default, aten.flip.default),
@@ -37,8 +38,8 @@ PRIMITIVES = frozenset(
         *WEIGHTED,
         *POINTWISE,
         *MOVEMENT,
-        *(aten.bmm.default, aten.max_pool2d.default, aten.upsample_bilinear2d.default),
-        *(aten.sum.dim_IntList, aten.amax.default, aten.argmax.default, aten.softmax.int),
+        *RESAMPLING,
+        *(aten.bmm.default, aten.sum.dim_IntList, aten.amax.default, aten.argmax.default, aten.softmax.int),
     )
 )
 
@@ -46,6 +47,10 @@ PRIMITIVES = frozenset(
 def channel_axis(node: Node) -> int:
     """Of the input and output of a convolution or linear layer."""
     return 1 if node.target is aten.conv2d.default else node.meta["val"].dim() - 1
+
+
+def is_depthwise(node: Any) -> bool:
+    return node.target is aten.conv2d.default and shape_of(node.args[0])[1] == node.args[6] == shape_of(node)[1] > 1
 
 
 def is_square(node: Node) -> bool:

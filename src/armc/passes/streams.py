@@ -9,10 +9,12 @@ from torch.fx import Node
 
 from armc.passes.driver import erase_unused
 from armc.passes.graph import aten, is_constant, is_float, scalar_of, set_constant, shape_of, sole_user, tensor_of
-from armc.passes.primitives import VIEWS, WEIGHTED, axis_after, channel_axis
+from armc.passes.primitives import POINTWISE, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis, is_depthwise
+from armc.passes.tables import lookup
 from armc.registry import rewrites
 
 Stream = dict[Any, int]  # each tensor, and the axis of its channels
+Operands = Iterator[tuple[Node, int | None]]
 
 _ALONG_ONE_AXIS = (aten.slice.Tensor, aten.cat.default, aten.index_select.default)
 
@@ -21,7 +23,7 @@ def mixes_channels(node: Any, axis: int) -> bool:
     return node.target in WEIGHTED and axis == channel_axis(node) and node.args[6:] in ((), (1,))
 
 
-def _operands(node: Any, axis: int) -> Iterator[tuple[Node, int | None]]:
+def _linear_operands(node: Any, axis: int) -> Operands:
     """The tensors that `node` is linear in, each with its channel axis. None says that it is not linear."""
     floats = list(filter(is_float, node.all_input_nodes))
     if node.target in VIEWS:
@@ -40,7 +42,22 @@ def _operands(node: Any, axis: int) -> Iterator[tuple[Node, int | None]]:
         yield node, None
 
 
-def stream_of(start: Node, axis: int, readers: Callable[[Node, int], Collection[Node]]) -> Stream | None:
+def channelwise_operands(node: Any, axis: int) -> Operands:
+    """The same for an operator that treats each channel on its own, so that the channels may come in any order."""
+    if node.target in (*POINTWISE, lookup):
+        yield from ((x, axis) for x in node.all_input_nodes if shape_of(x)[axis : axis + 1] > (1,))
+    elif axis == 1 and (node.target in RESAMPLING or is_depthwise(node)):
+        yield node.args[0], axis
+    else:
+        yield from _linear_operands(node, axis)
+
+
+def stream_of(
+    start: Node,
+    axis: int,
+    readers: Callable[[Node, int], Collection[Node]],
+    operands: Callable[[Node, int], Operands] = _linear_operands,
+) -> Stream | None:
     """The stream that `start` is part of, if layers and constants write it and nothing but `readers` looks at it."""
     stream: Stream = {}
     pending: list[tuple[Any, int | None]] = [(start, axis)]
@@ -53,15 +70,20 @@ def stream_of(start: Node, axis: int, readers: Callable[[Node, int], Collection[
             if shape_of(member)[place : place + 1] != (shape_of(start)[axis],) or shape_of(start)[axis] == 1:
                 return None
             if not is_constant(member) and not mixes_channels(member, place):
-                pending += _operands(member, place)
+                pending += operands(member, place)
             for user in member.users.keys() - set(readers(member, place)):
                 moved = axis_after(user, place) if user.target in VIEWS else place
-                pending.append((user, None if user.target in WEIGHTED else moved))
+                pending.append((user, None if mixes_channels(user, place) else moved))
     return stream
 
 
-def transform(stream: Stream, function: Callable[[Tensor], Tensor]) -> None:
-    """Apply a linear function of the last axis to the channels of the whole stream."""
+def transform(stream: Stream, function: Callable[[Tensor], Tensor], readers: Collection[Any] = ()) -> None:
+    """Apply a linear function of the last axis to the channels of the whole stream.
+
+    If it is orthogonal, the layers among `readers` undo it by applying it to their weights.
+    """
+    for weight in (reader.args[1] for reader in readers):
+        set_constant(weight, function(weight.meta["val"].movedim(1, -1)).movedim(-1, 1).contiguous())
     for member, axis in stream.items():
         if is_constant(member) or member.target in WEIGHTED:
             constants, place = ([member], axis) if is_constant(member) else (member.args[1:3], 0)

@@ -34,6 +34,22 @@ def lookup(x: Tensor, formula: Formula) -> Tensor:
     return results[-1]
 
 
+def is_homogeneous(formula: Formula) -> bool:
+    """Whether a positive factor on the input comes out as the same factor, as with leaky ReLU."""
+    probe = torch.linspace(-64, 64, 1025)
+    return torch.allclose(lookup(probe * 3, formula), lookup(probe, formula) * 3, rtol=1e-5, atol=0)
+
+
+def is_continuous(formula: Formula) -> bool:
+    """Whether the largest step between neighbouring points shrinks as the points close in."""
+    coarse, fine = (lookup(torch.linspace(-64, 64, points), formula).diff().abs().max() for points in (4097, 16385))
+    return bool(fine < coarse / 2)
+
+
+def times(formula: Formula, factor: float) -> Formula:
+    return (*formula, ("mul", (("step", len(formula)), ("number", factor))))
+
+
 def _is_step(node: Any) -> bool:
     return (node.target in POINTWISE or node.target is lookup) and not node.kwargs.get("rounding_mode")
 

@@ -30,9 +30,9 @@ from armc.registry import Tally
 
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
 # These take the samples for all that the model will see.
-_NEED_REAL_DATA = ("clip-ranges", "coarsen-weights", "equalize-channels")
+_NEED_REAL_DATA = ("clip-ranges", "coarsen-weights", "equalize-channels", "split-by-range")
 # Training would fill the zeros in again, and a checkpoint must fit a graph that was prepared without data.
-_NOT_TRAINABLE = ("prune-weights", "balance-concatenations")
+_NOT_TRAINABLE = ("prune-weights", "balance-concatenations", "split-by-range")
 _HEADROOM = {"synthetic": 1.0, "random": 0.5}
 
 

@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, is_float, shape_of, sole_user
-from armc.passes.primitives import EXTREMES, VIEWS, WEIGHTED, axis_after, channel_axis
-from armc.passes.tables import formula_of, lookup
+from armc.passes.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis
+from armc.passes.tables import formula_of, is_homogeneous, lookup, times
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
 
@@ -25,6 +25,7 @@ class Channels:
     def __init__(self, plan: Plan) -> None:
         self.parents = [0]  # a union-find over channels, in which 0 is the class of those that must stay as they are
         self.tracks: dict[Node, tuple[int, np.ndarray]] = {}  # a tensor's channel axis, and the channel at each index
+        self.tables: list[Any] = []
         self.shared = {node for users in plan.weight_users if len(users) > 1 for node in users}
         for node in plan.graph.nodes:
             tracked = [x for x in node.all_input_nodes if x in self.tracks]
@@ -73,6 +74,11 @@ class Channels:
             if (moved := axis_after(node, axis)) is None:
                 return []
             axis = moved
+        elif op is lookup and not _commutes(node):  # but its entries can take one factor for all channels
+            self.tracks[node] = axis, np.full(len(channels), len(self.parents))
+            self.parents.append(len(self.parents))
+            self.tables.append(node)
+            return []
         elif not _commutes(node):
             return []
         if (op not in VIEWS and len(shape) != len(shape_of(first))) or shape[axis] != len(channels):
@@ -84,16 +90,14 @@ class Channels:
 def _commutes(node: Any) -> bool:
     """Whether scaling a channel of the input scales the same channel of the result."""
     if formula := formula_of(node):
-        probe = torch.linspace(-64, 64, 1025)
-        return torch.allclose(lookup(probe * 3, formula), lookup(probe, formula) * 3, rtol=1e-5, atol=0)
+        return is_homogeneous(formula)
     if node.target is aten.clamp.default:  # no channel is scaled beyond the tensor's range, which is within the bounds
         return (node.args[1] or 0) <= 0 <= (node.args[2] or 0)
     if node.target is aten.mul.Tensor:
         return node.args[0] is not node.args[1]
     if node.target is aten.constant_pad_nd.default:
         return node.args[2] == 0
-    resampling = (aten.max_pool2d.default, aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
-    return node.target in (*resampling, aten.sum.dim_IntList, aten.amax.default, aten.expand.default)
+    return node.target in (*RESAMPLING, aten.sum.dim_IntList, aten.amax.default, aten.expand.default)
 
 
 def _bounds(peaks: Tensor) -> Tensor:
@@ -117,7 +121,7 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
 
     def observe(node: Node, batch: Tensor) -> None:
         user = sole_user(node)
-        if node in tracks and not (user and user.target is aten.clamp.default):
+        if node in tracks and not (user and user.target in (aten.clamp.default, aten.cat.default)):
             rows = batch.movedim(tracks[node][0] + 1, -1).reshape(len(batch), -1, len(tracks[node][1]))
             peaks[node].append(rows.amax(1).maximum(-rows.amin(1)).nan_to_num(0, 0))
 
@@ -126,11 +130,14 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
         evaluate(plan.graph, batch, observe)
     factors = torch.full([len(roots)], most)
     for node, batches in peaks.items():
-        seen = torch.cat(batches)
-        factors.scatter_reduce_(0, tracks[node][1], (seen.max() / _bounds(seen)).clamp(max=most).nan_to_num(1), "amin")
+        seen, (classes, places) = torch.cat(batches), tracks[node][1].unique(return_inverse=True)
+        seen = torch.zeros(len(seen), len(classes)).scatter_reduce(1, places.expand_as(seen), seen, "amax")
+        factors.scatter_reduce_(0, classes, (seen.max() / _bounds(seen)).clamp(max=most).nan_to_num(1), "amin")
     factors = factors.clamp(min=1).index_fill(0, torch.tensor(0), 1)
 
-    changed = []
+    changed = [node for node in channels.tables if node in tracks and factors[tracks[node][1][0]] > 1]
+    for node in changed:
+        node.update_arg(1, times(node.args[1], factors[tracks[node][1][0]].item()))
     for node in (
         node for node in plan.graph.nodes if node.target in WEIGHTED and (node in tracks or node.args[0] in tracks)
     ):

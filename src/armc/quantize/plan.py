@@ -16,13 +16,13 @@ from armc.errors import InputError
 from armc.passes.evaluation import evaluate
 from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
 from armc.passes.primitives import HUGE, WEIGHTED, is_square
-from armc.passes.tables import formula_of
+from armc.passes.tables import formula_of, is_continuous
 from armc.quantize.calibration import Calibration
 from armc.quantize.groups import Group, find_groups
 from armc.quantize.hardware import Hardware
 from armc.quantize.ranges import Histogram, Range, clipped_range, encoding_for, observed_range
 from armc.quantize.rounding import Layer
-from armc.quantize.sensitivity import Sensitivity, error_weights, results_of
+from armc.quantize.sensitivity import Sensitivity, error_weights, probe, results_of
 from armc.tosa.ir import Encoding
 
 
@@ -62,6 +62,7 @@ class Plan:
 
     def regroup(self) -> None:
         """Call this after changing the graph's operators. It undoes any widening."""
+        self.__dict__.pop("weight_users", None)
         self.group_of = find_groups(self.graph, self.calibration.pairs, self.weight_users)
         self.groups = list(dict.fromkeys(self.group_of.values()))
         self.fixed = self._fixed_widths()
@@ -135,9 +136,8 @@ class Plan:
             weight, drift = layer.round(layer.trial_steps, self.compensates)
             trials |= dict.fromkeys(layer.nodes, (weight - layer.weight, drift))
         found, samples = Sensitivity(narrow, trials), self.calibration.probed(self.graph) if narrow else []
-        found.measure(
-            self.graph, self.calibration.batches(self.graph, samples), len(samples), self.observed.error_weights
-        )
+        batches = self.calibration.batches(self.graph, samples)
+        probe(self.graph, batches, len(samples), narrow, found.record, self.observed.error_weights)
         return found
 
     def noise(self, groups: Iterable[Group]) -> float:
@@ -155,9 +155,12 @@ class Plan:
 
     def _headroom(self, group: Group) -> float:
         """Sixteen bits have range to spare, unless the tensor is very sensitive or feeds a table's 512 knots."""
-        feeds_table = any(formula_of(user) for leaf in group.leaves for user in leaf.users)
-        harmless = 128 * math.sqrt(noise_of(50) / (self.noise([group]) + 1e-30))
-        return max(1, min(harmless, 1.5 if feeds_table else 3))
+        formulas = [formula for leaf in group.leaves for user in leaf.users if (formula := formula_of(user))]
+        slack = math.sqrt(noise_of(50) / (self.noise([group]) + 1e-30))
+        most = 3.0
+        if formulas:  # between two knots, the error of a continuous function grows with the square of their distance
+            most = min(max(1.5, 4 * math.sqrt(slack)), most) if all(map(is_continuous, formulas)) else 1.5
+        return max(1, min(128 * slack, most))
 
     def range(self, group: Group, wide: bool) -> Range:
         histograms, clips = self.observed.histograms, self.clips and not wide

@@ -57,10 +57,7 @@ def rotate_streams(plan: Plan) -> list[Node]:
             for gain in gains:
                 gain.args[1].meta["val"] = gain.args[1].meta["val"].flatten().diag()[..., None, None]
                 gain.update_arg(6, 1)
-            rotation = _rotation(shape_of(node)[axis])
-            transform(stream, rotation.__rmatmul__)
-            for weight in (layer.args[1] for layer in layers):
-                weight.meta["val"] = (weight.meta["val"].movedim(1, -1) @ rotation).movedim(-1, 1).contiguous()
+            transform(stream, _rotation(shape_of(node)[axis]).__rmatmul__, layers)
             changed += layers
     plan.forget(values=True)
     return changed

@@ -6,7 +6,7 @@ All figures are noise-to-signal ratios, summed over the outputs.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from armc.passes.primitives import HUGE, VIEWS, WEIGHTED, channel_axis
 from armc.tosa.ir import Encoding
 
 _PROBED_ELEMENTS = 1 << 24
+
+Recorder = Callable[[Node, Tensor, Tensor | None, Tensor], None]  # a node, its value, a layer's input, the gradient
 
 
 def results_of(graph: Graph) -> list[Node]:
@@ -48,6 +50,48 @@ def error_weights(node: Node, energy: Tensor) -> Tensor:
     return (1 / (totals * (totals > 0).sum())).nan_to_num(0, 0)[parts]
 
 
+def probe(
+    graph: Graph,
+    batches: Iterable[list[Tensor]],
+    count: int,
+    watched: Collection[Node],
+    record: Recorder,
+    weights: dict[Node, Tensor] | None = None,
+) -> None:
+    """`count` is the number of samples. `weights` are those of `error_weights`, by default for each batch itself."""
+    generator = torch.Generator().manual_seed(0)
+    probes = max(1, min(4, _PROBED_ELEMENTS // max(sum(math.prod(shape_of(x)) for x in watched) * count, 1)))
+    for batch in batches:
+        values = _forward(graph, batch, watched, record)
+        results = {node: values[node] for node in results_of(graph) if values[node].requires_grad}
+        shares = weights or {node: error_weights(node, y.detach().square().mean(0)) for node, y in results.items()}
+        for _ in range(probes if results else 0):
+            signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
+            seeds = [sign * (shares[y] / (probes * count)).sqrt() for sign, y in zip(signs, results, strict=True)]
+            torch.autograd.backward(list(results.values()), seeds, retain_graph=True)
+
+
+@torch.enable_grad()
+def _forward(graph: Graph, batch: list[Tensor], watched: Collection[Node], record: Recorder) -> dict[Node, Tensor]:
+    values: dict[Node, Tensor] = {}
+
+    def hook(node: Node, x: Tensor, source: Tensor | None, gradient: Tensor) -> Tensor:
+        gradient = gradient if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
+        record(node, x, source, gradient)
+        return gradient
+
+    def watch(node: Any, x: Tensor) -> Tensor:
+        if node in watched:
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            source = values[node.args[0]].detach() if node.target in WEIGHTED else None
+            x.register_hook(partial(hook, node, x.detach(), source))
+        values[node] = x
+        return x
+
+    evaluate(graph, batch, watch)
+    return values
+
+
 class Sensitivity:
     def __init__(self, encodings: dict[Node, Encoding], trials: dict[Node, tuple[Tensor, Tensor]]) -> None:
         """`encodings` are those of the tensors that get rounded, and `trials` errors of weights and biases."""
@@ -56,37 +100,7 @@ class Sensitivity:
         self.trial_noise: dict[Node, float] = defaultdict(float)
         self.gain: dict[Node, Tensor] = {}  # per channel of a layer, for independent errors of variance 1
 
-    def measure(self, graph: Graph, batches: Iterable[list[Tensor]], count: int, weights: dict[Node, Tensor]) -> None:
-        """`count` is the number of samples, and `weights` are those of `error_weights`."""
-        generator = torch.Generator().manual_seed(0)
-        probes = max(1, min(4, _PROBED_ELEMENTS // max(sum(math.prod(shape_of(x)) for x in self.encodings) * count, 1)))
-        for batch in batches:
-            results = {
-                node: y for node, y in self._forward(graph, batch).items() if node in weights and y.requires_grad
-            }
-            for _ in range(probes if results else 0):
-                signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
-                seeds = [sign * (weights[y] / (probes * count)).sqrt() for sign, y in zip(signs, results, strict=True)]
-                torch.autograd.backward(list(results.values()), seeds, retain_graph=True)
-
-    @torch.enable_grad()
-    def _forward(self, graph: Graph, batch: list[Tensor]) -> dict[Node, Tensor]:
-        values: dict[Node, Tensor] = {}
-
-        def watch(node: Node, x: Tensor) -> Tensor:
-            if node in self.encodings:
-                x = x if x.requires_grad else x.detach().requires_grad_()
-                source = values[node.args[0]].detach() if node in self.trials else None  # type: ignore[index]
-                x.register_hook(partial(self._record, node, x.detach(), source))
-            values[node] = x
-            return x
-
-        evaluate(graph, batch, watch)
-        return values
-
-    def _record(self, node: Any, x: Tensor, source: Tensor | None, gradient: Tensor) -> Tensor | None:
-        cleaned = None if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
-        gradient = gradient if cleaned is None else cleaned
+    def record(self, node: Any, x: Tensor, source: Tensor | None, gradient: Tensor) -> None:
         axis = 1 + channel_axis(node) if node.target in WEIGHTED else 2 if x.dim() == 5 else x.dim() - 1
         others = [dim for dim in range(1, x.dim()) if dim != axis]
 
@@ -96,10 +110,9 @@ class Sensitivity:
             return effect.where(effect.abs() < HUGE**0.25, 0).double().square().sum().item()
 
         self.noise[node] += noise(self.encodings[node].rounded(x).sub_(x))
-        if source is not None:
+        if source is not None and node in self.trials:
             errors = node.target(
                 source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node], *node.args[3:]
             )
             self.trial_noise[node] += noise(errors.reshape(x.shape))
             self.gain[node] = self.gain.get(node, 0) + gradient.square().sum([0, *others]).double()
-        return cleaned
