@@ -118,6 +118,17 @@ def test_stripes_keep_the_numbers_and_save_sram(harness, tmp_path, variant):
     assert build.manifest.estimate.scratch < 0.8 * whole.manifest.estimate.scratch
 
 
+def test_a_residual_sum_is_left_unchained_where_that_saves_sram(harness):
+    def block(stem, expand, project, x):
+        x = stem(x).relu()
+        return (x + project(expand(x).relu())).amax((2, 3))
+
+    case = Case("block", Function(block, conv(4, 32, 3), conv(32, 128, 3), conv(128, 32)), (1, 4, 32, 32), slack=4)
+    manifest = harness.verify(case, "u85").manifest
+    assert manifest.partitions[0].vela["disable_feature"] == "Grouping"
+    assert manifest.estimate.scratch < 128 * 32 * 32
+
+
 def test_the_default_lies_between_speed_and_size_and_a_budget_steers_it(harness):
     speed, balanced, size = (
         harness.compile(DECODER, "u55", optimize=goal).manifest.estimate for goal in ("speed", "balanced", "size")

@@ -31,7 +31,7 @@ def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally)
         bases.append(finished(*rewriter((graph, tally), is_final=False)))
     forms = [finished(*rewriter(base)) for base in bases]
     largest, room = largest_tensor(graph), affordable_runs(graph) // 2
-    trials = [(base, (largest - 1) // parts) for base in bases for parts in (1, 2, 4, 8)]
+    trials = [(base, int((largest - 1) / parts)) for base in bases for parts in (1, 2, 4, 1.5, 8)]
     for rule in (rule for rule in passes if WHOLE_GRAPH in rule.operators):
         for base, limit in [trial for trial in trials if trial[1] >= _SMALLEST_STRIPE][: max(room - len(bases), 1)]:
             g, counts = rewriter(base)

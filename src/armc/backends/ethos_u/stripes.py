@@ -141,6 +141,13 @@ def _transient(graph: Graph, limit: int) -> set[Value]:
                 from_large.add(value)
             if value in from_large or not _stored_bytes(value):
                 transient.add(value)
+    for value in reversed(graph.operators()):  # the pieces of a large tensor are together as large as it is
+        users = readers.get(value, [])
+        if value in transient or value in graph.outputs or len(users) != 1 or not _can_stripe(value):
+            continue
+        if users[0] in from_large and users[0].op in ("CONCAT", "RESHAPE", "CLAMP", "TABLE"):
+            from_large.add(value)
+            transient.add(value)
     return transient
 
 
