@@ -118,6 +118,7 @@ def test_a_mistake_is_named_with_its_line(load, text, line, message):
 def test_a_profile_saved_on_windows_reads_the_same(load):
     clean = "# réglé\ndisable:\n  - decompose-silu\noptions:\nquantization:\n  activations: 16\n"
     assert load(clean.replace("\n", "  \r\n").encode("utf-8-sig")) == load(clean)
+    assert load(clean.replace(" ", "\N{NO-BREAK SPACE}").encode()) == load(clean)
 
 
 def test_a_saved_profile_stands_alone_and_holds_the_builds_choices(load, tmp_path):

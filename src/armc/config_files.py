@@ -29,7 +29,7 @@ def nearest(name: str, choices: Iterable[str]) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return path.read_text(encoding="utf-8-sig", errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
