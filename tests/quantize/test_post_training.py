@@ -107,6 +107,14 @@ def test_quiet_channels_before_a_table_get_their_own_scale(measure, target):
     assert sqnr > measure(model, (1, 8, 16, 16), "disable: [widen-tensors, split-by-range]", target=target)[1] + 10
 
 
+def test_channels_are_not_split_where_that_would_crush_the_next_layers_weights(measure):
+    expand, project = nn.Linear(32, 256), nn.Linear(256, 32)
+    expand.weight[:16] *= 200
+    expand.bias[:16] = -350  # so they fire seldom, as a transformer's outliers do
+    build, _ = measure(nn.Sequential(expand, nn.GELU(), project), (64, 32))
+    assert "split-by-range" not in applied(build)
+
+
 def test_the_tensors_that_cause_the_error_get_16_bits(measure):
     model = nn.Sequential(uneven_channels(nn.Tanh(), 3), nn.ReLU(), nn.Linear(16, 16))
     build, sqnr = measure(model, (8, 16))

@@ -43,13 +43,14 @@ def _readers(x: Node, axis: int) -> list[Any]:
 
 
 def _measure(plan: Plan, axes: dict[Node, int]) -> dict[Node, Tensor]:
-    """For each channel, its peak and the output noise that errors of variance 1 in it cause."""
-    found = {node: torch.zeros(2, shape_of(node)[axis]) for node, axis in axes.items()}
+    """For each channel, its peak, the output noise that errors of variance 1 in it cause, and its energy."""
+    found = {node: torch.zeros(3, shape_of(node)[axis]) for node, axis in axes.items()}
 
     def record(node: Node, x: Tensor, _: Tensor | None, gradient: Tensor) -> None:
         others = [dim for dim in range(x.dim()) if dim != axes[node] + 1]
         found[node][0].clamp_(min=x.amax(others).maximum(-x.amin(others)).nan_to_num(0, 0))
         found[node][1].add_(gradient.square().sum(others))
+        found[node][2].add_(x.square().sum(others))
 
     samples = plan.calibration.spread(_SAMPLES)
     probe(plan.graph, plan.calibration.batches(plan.graph, samples), len(samples), axes, record)
@@ -69,6 +70,19 @@ def _partition(tables: Tensor, order: Tensor, unit: int, price: float) -> tuple[
         best.append(min((cost + noise + price, [*cuts, end]) for (cost, cuts), noise in zip(best, noises, strict=True)))
     cost, cuts = best[-1]
     return cost, noises[0], [torch.cat(units[start:end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _weight_loss(reader: Any, measured: Tensor, parts: list[Tensor]) -> float:
+    """How many times noisier a reader's rounded weights get, once they undo the factors that even the parts out."""
+    peaks, _, energies = measured
+    factors, weight = torch.ones_like(peaks), reader.args[1].meta["val"].movedim(1, -1).abs()
+    for part in parts:
+        factors[part] = (peaks.max() / peaks[part].max()).nan_to_num(1, 1)
+
+    def noise(factors: Tensor) -> Tensor:
+        return (weight / factors).flatten(1).amax(1).square().sum() * (energies * factors**2).sum()
+
+    return (noise(factors) / noise(torch.ones_like(peaks))).item()
 
 
 def _split(chain: list[Any], sizes: list[int]) -> None:
@@ -110,7 +124,10 @@ def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
         cost, before, parts = min((_partition(tables, x, unit, noise_of(worth)) for x in orders), key=lambda p: p[0])
         stream = stream_of(chain[0], axis, _readers, channelwise_operands) if cost * _LEAST_GAIN < before else None
         readers = [reader for member in (stream or {}).items() for reader in _readers(*member)]
-        if stream and not shared & {*stream, *readers}:
+        if not stream or not readers or shared & {*stream, *readers}:
+            continue
+        # A transformer's loud channels have weights of ordinary size, and evening them out would only move the noise.
+        if cost * _weight_loss(max(readers, key=elements), tables[-1], parts) < before:
             transform(stream, lambda rows, parts=parts: rows[..., torch.cat(parts)], readers)  # type: ignore[misc]
             _split(chain, list(map(len, parts)))
             changed.append(chain[0])
