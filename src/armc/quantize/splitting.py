@@ -22,6 +22,7 @@ _SAMPLES = 8
 _BRICK = 16  # channels, which the NPU computes and stores together
 _SMALLEST_PART = 2048  # elements; below it an operator's start-up outweighs its work
 _LEAST_GAIN = 3.0
+_WEIGHT_SHARE = 0.7  # weights start with less noise than activations, because their rounding is compensated
 
 
 def _chain(layer: Any) -> list[Any]:
@@ -127,7 +128,7 @@ def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
         if not stream or not readers or shared & {*stream, *readers}:
             continue
         # A transformer's loud channels have weights of ordinary size, and evening them out would only move the noise.
-        if cost * _weight_loss(max(readers, key=elements), tables[-1], parts) < before:
+        if cost * _WEIGHT_SHARE * _weight_loss(max(readers, key=elements), tables[-1], parts) < before:
             transform(stream, lambda rows, parts=parts: rows[..., torch.cat(parts)], readers)  # type: ignore[misc]
             _split(chain, list(map(len, parts)))
             changed.append(chain[0])
