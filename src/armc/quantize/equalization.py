@@ -26,7 +26,7 @@ class Channels:
         self.parents = [0]  # a union-find over channels, in which 0 is the class of those that must stay as they are
         self.tracks: dict[Node, tuple[int, np.ndarray]] = {}  # a tensor's channel axis, and the channel at each index
         self.tables: list[Any] = []
-        self.shared = {node for users in plan.weight_users if len(users) > 1 for node in users}
+        self.shared = plan.shared_layers
         for node in plan.graph.nodes:
             tracked = [x for x in node.all_input_nodes if x in self.tracks]
             followed = self._follow(node, tracked) if is_float(node) else []

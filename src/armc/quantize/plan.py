@@ -62,7 +62,8 @@ class Plan:
 
     def regroup(self) -> None:
         """Call this after changing the graph's operators. It undoes any widening."""
-        self.__dict__.pop("weight_users", None)
+        for name in ("weight_users", "shared_layers"):
+            self.__dict__.pop(name, None)
         self.group_of = find_groups(self.graph, self.calibration.pairs, self.weight_users)
         self.groups = list(dict.fromkeys(self.group_of.values()))
         self.fixed = self._fixed_widths()
@@ -102,6 +103,11 @@ class Plan:
             weight = node.args[1].meta["val"].contiguous()
             users.setdefault((hashlib.sha1(weight.numpy()).digest(), weight.shape, node.args[6:]), []).append(node)
         return list(users.values())
+
+    @cached_property
+    def shared_layers(self) -> set[Node]:
+        """The layers whose weights another layer applies too, and which therefore cannot be changed alone."""
+        return {node for users in self.weight_users if len(users) > 1 for node in users}
 
     @cached_property
     def observed(self) -> Observations:

@@ -43,7 +43,6 @@ def _rotation(size: int) -> Tensor:
 @rewrites("quantize")
 def rotate_streams(plan: Plan) -> list[Node]:
     """a residual stream that only RMS norms and layers read -> the same rotated, by those layers' weights"""
-    shared = {node for users in plan.weight_users if len(users) > 1 for node in users}
     seen: set[Node] = set()
     changed: list[Node] = []
     for node in plan.graph.nodes:
@@ -53,7 +52,7 @@ def rotate_streams(plan: Plan) -> list[Node]:
         seen.update(stream)
         layers: list[Any] = [u for x, place in stream.items() for u in _readers(x, place) if u.target in WEIGHTED]
         gains = [layer for layer in layers if layer.args[6:] > (1,)]
-        if stream and not shared & {*stream, *layers} and len(gains) <= len(layers) // _LAYERS_PER_GAIN:
+        if stream and not plan.shared_layers & {*stream, *layers} and len(gains) <= len(layers) // _LAYERS_PER_GAIN:
             for gain in gains:
                 gain.args[1].meta["val"] = gain.args[1].meta["val"].flatten().diag()[..., None, None]
                 gain.update_arg(6, 1)

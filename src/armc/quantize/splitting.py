@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ _WEIGHT_SHARE = 0.7  # weights start with less noise than activations, because t
 
 
 def _chain(layer: Any) -> list[Any]:
-    """A layer, and the tables, clamps and depthwise convolutions that follow it alone, up to the last table."""
+    """A layer, and the tables, clamps and depthwise convolutions that follow it alone. Empty if none is a table."""
     chain = [layer]
     while (user := sole_user(chain[-1])) and (
         user.target in (lookup, aten.clamp.default) or (is_depthwise(user) and channel_axis(layer) == 1)
@@ -59,7 +60,7 @@ def _measure(plan: Plan, axes: dict[Node, int]) -> dict[Node, Tensor]:
 
 
 def _partition(tables: Tensor, order: Tensor, unit: int, price: float) -> tuple[float, float, list[Tensor]]:
-    """The runs of `order` whose noise and price are least together, that sum, and the noise of one run."""
+    """The least sum of noise and price over the ways to cut `order`, the noise without a cut, and the best parts."""
     units = order.split(unit)
     peaks = torch.stack([tables[:, 0, part].amax(1) for part in units])
     gains = torch.stack([tables[:, 1, part].sum(1) for part in units])
@@ -112,7 +113,6 @@ def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
     Each further part must remove noise of at least `worth` dB below the output.
     """
     # The parts are written into one tensor for free, and cost far less than 16 bits for the whole.
-    shared = {node for users in plan.weight_users if len(users) > 1 for node in users}
     layers = [node for node in plan.graph.nodes if node.target in WEIGHTED and mixes_channels(node, channel_axis(node))]
     chains = [chain for chain in map(_chain, layers) if chain and elements(chain[-1]) >= 2 * _SMALLEST_PART]
     axes = {node: channel_axis(chain[0]) for chain in chains for node in chain if _is_table(node)}
@@ -125,11 +125,11 @@ def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
         cost, before, parts = min((_partition(tables, x, unit, noise_of(worth)) for x in orders), key=lambda p: p[0])
         stream = stream_of(chain[0], axis, _readers, channelwise_operands) if cost * _LEAST_GAIN < before else None
         readers = [reader for member in (stream or {}).items() for reader in _readers(*member)]
-        if not stream or not readers or shared & {*stream, *readers}:
+        if not stream or not readers or plan.shared_layers & {*stream, *readers}:
             continue
         # A transformer's loud channels have weights of ordinary size, and evening them out would only move the noise.
         if cost * _WEIGHT_SHARE * _weight_loss(max(readers, key=elements), tables[-1], parts) < before:
-            transform(stream, lambda rows, parts=parts: rows[..., torch.cat(parts)], readers)  # type: ignore[misc]
+            transform(stream, partial(torch.index_select, dim=-1, index=torch.cat(parts)), readers)
             _split(chain, list(map(len, parts)))
             changed.append(chain[0])
     if changed:
