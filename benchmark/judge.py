@@ -91,7 +91,7 @@ def decode(q: np.ndarray, spec: dict) -> np.ndarray:
 
 def check_bit_exact(source: Path, out: Path, run) -> None:
     """`run(inputs.npz, outputs.npz)` must give exactly the reference model's answer."""
-    import tosa_reference_model as reference
+    from tosa_tools import tosa_reference_model as reference
 
     manifest = json.loads((out / "model.json").read_text())
     if len(manifest["partitions"]) != 1 or manifest["cpu_ops"] or manifest.get("state"):

@@ -19,6 +19,7 @@ LAYERS = [
     "errors",
     "registry",
     "config_files",
+    "flatbuffer",
     "tosa",
     "passes",
     "frontend",

@@ -1,7 +1,5 @@
 """The Python API, which the command line calls too. Bad options are refused before torch is imported."""
 
-from __future__ import annotations
-
 import gc
 import math
 import os
@@ -298,7 +296,9 @@ def _test_vectors(build: Build, sample: Sequence[torch.Tensor]) -> tuple[list[np
 
     inputs = [tensor.numpy() for tensor in sample]
     outputs = Runner(build)(*inputs)
-    return list(map(encode, inputs, build.manifest.inputs)), list(map(encode, outputs, build.manifest.outputs))
+    return list(map(encode, inputs, build.manifest.inputs, strict=True)), list(
+        map(encode, outputs, build.manifest.outputs, strict=True)
+    )
 
 
 def _image_options(mean: Channels | None, std: Channels | None, resize: int | str | None) -> dict[str, Any]:

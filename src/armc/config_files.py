@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,9 +14,6 @@ from armc.errors import InputError
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the folder inside the package; a checkout has it at the top.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
-
-T = TypeVar("T", bound=BaseModel)
-Keys = tuple[str | int, ...]
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
@@ -35,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Document(Generic[T]):
+class Document[T: BaseModel]:
     path: Path
     value: T
     root: yaml.Node | None
@@ -45,7 +42,7 @@ class Document(Generic[T]):
         return InputError(f"{self.path}:{_line(self.root, keys)}: {message}")
 
 
-def read_yaml(path: Path, model: type[T]) -> Document[T]:
+def read_yaml[T: BaseModel](path: Path, model: type[T]) -> Document[T]:
     root, data = _parse(path)
     # A key that is left empty, or whose entries are all commented out, reads as null.
     data = {key: value for key, value in data.items() if value is not None or key not in model.model_fields}

@@ -42,7 +42,7 @@ def prepare_qat(
     calibration: Any = None,
     profile: str | None = None,
     min_sqnr: float | None = None,
-) -> "QatModule":
+) -> QatModule:
     """A trainable copy of the model that computes what `compile` with these options would. `compile` takes it."""
     chosen = resolve_target(target, board=board and str(board))
     settings = Settings(
@@ -114,7 +114,7 @@ class QatModule(nn.Module):
             self.register_buffer(f"state_{index}", initial.clone(), persistent=False)
         self._signature, self._initial_state = Signature(model, original), state
 
-    def train(self, mode: bool = True) -> "QatModule":
+    def train(self, mode: bool = True) -> QatModule:
         """Both modes compute the same. A switch resets the buffers that the model updates between calls."""
         for buffer, initial in zip(self._state(), self._initial_state, strict=True):
             buffer.copy_(initial)

@@ -20,7 +20,7 @@ class Pass:
     traced: bool = False  # the function is plain PyTorch that computes the operator
     options: dict[str, Any] = field(default_factory=dict)
 
-    def with_options(self, options: dict[str, Any]) -> "Pass":
+    def with_options(self, options: dict[str, Any]) -> Pass:
         return replace(self, options=options)
 
 
@@ -47,7 +47,7 @@ class Tally:
     def record(self, applied: Pass, origin: Origin) -> None:
         self.layers[applied.name, applied.stage].append(origin.layer)
 
-    def copy(self) -> "Tally":
+    def copy(self) -> Tally:
         twin = Tally()
         twin.layers.update({key: list(layers) for key, layers in self.layers.items()})
         return twin

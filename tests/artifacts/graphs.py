@@ -1,7 +1,7 @@
 """Small hand-built TOSA graphs, so that these tests do not depend on the compiler."""
 
 import numpy as np
-import tosa_serializer as ts
+from tosa_tools import tosa_serializer as ts
 
 
 def serializer():

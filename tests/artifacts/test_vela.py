@@ -5,9 +5,9 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-import tosa_serializer as ts
 from ethosu import regor
 from graphs import absolute, convolution
+from tosa_tools import tosa_serializer as ts
 
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.targets import resolve_target

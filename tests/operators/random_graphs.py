@@ -194,7 +194,7 @@ def random_case(seed):
         try:
             function = step(r, tensors[first])
             y = function(*(tensors[operand] for operand in operands))
-        except (RuntimeError, IndexError, ValueError, AttributeError):  # the step does not fit these shapes
+        except RuntimeError, IndexError, ValueError, AttributeError:  # the step does not fit these shapes
             continue
         if 2 <= y.numel() <= MAX_ELEMENTS and y.dim() <= 7 and 0.05 < y.std() < 20:
             steps.append((function, operands))

@@ -19,7 +19,7 @@ class ReferenceModel:
             pickle.dump((tosa, inputs), self.child.stdin)
             self.child.stdin.flush()
             outputs, status = pickle.load(self.child.stdout)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.close()
             raise AssertionError("the reference model died") from None
         assert status == "TOSA_VALID", f"the reference model says {status}"
@@ -33,7 +33,7 @@ class ReferenceModel:
 
 
 def serve():
-    import tosa_reference_model
+    from tosa_tools import tosa_reference_model
 
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -143,7 +143,7 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         fields = json.loads(read_file(path))
         manifest = Manifest.model_validate(fields)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise InputError(f"{path} is damaged, or not a manifest that this version of armc reads") from None
     if manifest.checksum != _checksum(fields):
         raise InputError(f"{path} was changed after armc wrote it, so it does not belong to the build; compile again")

@@ -46,7 +46,7 @@ class Tensor:
 @dataclass(frozen=True)
 class ValueList:
     kind: str  # double, bool, tensor or optional_tensor
-    items: tuple["Value", ...]
+    items: tuple[Value, ...]
 
 
 Value = Tensor | ValueList | bool | int | float | str | tuple[int, ...] | None

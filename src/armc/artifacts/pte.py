@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from armc.artifacts import flatbuffer
-from armc.artifacts.flatbuffer import Fields, Scalar, Table, Vector
+from armc import flatbuffer
 from armc.artifacts.program import (
     ALIGNMENT,
     SCALAR_TYPES,
@@ -25,6 +24,7 @@ from armc.artifacts.program import (
     plan_memory,
 )
 from armc.errors import InputError
+from armc.flatbuffer import Fields, Scalar, Table, Vector
 
 ROOT = IntEnum("ROOT", "version plans constants blobs segments constant_segment mutable_segments named_data", start=0)
 PLAN = IntEnum("PLAN", "name container values inputs outputs chains operators delegates buffer_sizes", start=0)
@@ -175,7 +175,7 @@ def read(pte: bytes) -> Contents:
         segments = _read_segments(pte, root)
         named_data = {entry.string(0): segments[entry.scalar(1, "I")] for entry in root.tables(ROOT.named_data)}
         return Contents([_read_method(plan, root, segments) for plan in root.tables(ROOT.plans)], segments, named_data)
-    except (struct.error, ValueError, LookupError):
+    except struct.error, ValueError, LookupError:
         raise InputError("the .pte file is damaged or cut short") from None
 
 

@@ -1,7 +1,5 @@
 """Results go to stdout, progress and errors to stderr, and libraries' noise to neither."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

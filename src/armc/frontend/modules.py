@@ -132,4 +132,4 @@ def _same(these: list[Any], those: list[Any]) -> bool:
             return torch.equal(a.nan_to_num(), b.nan_to_num())
         return type(a) is type(b) and repr(a) == repr(b)
 
-    return len(these) == len(those) and all(map(same, these, those))
+    return len(these) == len(those) and all(map(same, these, those, strict=True))

@@ -31,7 +31,7 @@ class Shape:
     dtype: torch.dtype | None = None
 
     @classmethod
-    def parse(cls, text: str) -> "Shape":
+    def parse(cls, text: str) -> Shape:
         sizes, _, name = text.partition(":")
         dtype = vars(torch).get(name.strip().lower().removeprefix("torch."))
         if name and not isinstance(dtype, torch.dtype):
@@ -135,7 +135,7 @@ def _check_shape(program: ExportedProgram, name: str, fake: torch.Tensor, shape:
         return bounds is None or bool(bounds.lower <= max(wanted, 2) and wanted <= bounds.upper)
 
     same_dtype = shape.dtype in (None, fake.dtype) or (fake.is_floating_point() and shape.dtype == torch.float32)
-    if len(shape.sizes) != fake.dim() or not all(map(allows, fake.shape, shape.sizes)) or not same_dtype:
+    if len(shape.sizes) != fake.dim() or not all(map(allows, fake.shape, shape.sizes, strict=True)) or not same_dtype:
         ranges = {
             symbol: f"{r.lower}..{r.upper}".replace("int_oo", "") for symbol, r in program.range_constraints.items()
         }

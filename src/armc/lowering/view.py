@@ -20,7 +20,7 @@ class View:
     order: tuple[int, ...]  # the tensor's axes as they are stored, outermost first
 
     @staticmethod
-    def dense(value: Value) -> "View":
+    def dense(value: Value) -> View:
         return View(value, value.shape, tuple(range(len(value.shape))))
 
     @property
@@ -34,7 +34,7 @@ class View:
     def is_stored_as(self, order: Sequence[int]) -> bool:
         return [a for a in self.order if self.shape[a] > 1] == [a for a in order if self.shape[a] > 1]
 
-    def ordered(self, g: Builder, order: Sequence[int]) -> "View":
+    def ordered(self, g: Builder, order: Sequence[int]) -> View:
         value = self.value
         if not self.is_stored_as(order):
             value = g.shuffle(value, self.stored_shape, [self.order.index(axis) for axis in order])
@@ -45,11 +45,11 @@ class View:
         view = self.ordered(g, self.order if order is None else order)
         return g.reshape(view.value, view.stored_shape)
 
-    def as_image(self, g: Builder) -> "View":
+    def as_image(self, g: Builder) -> View:
         """With a value of rank 4, as convolutions need. Vela copies a tensor whose readers see two shapes."""
         return replace(self, value=g.reshape(self.value, (1,) * (4 - len(self.value.shape)) + self.value.shape))
 
-    def innermost(self, g: Builder, axis: int) -> "View":
+    def innermost(self, g: Builder, axis: int) -> View:
         return self.ordered(g, [*(other for other in self.order if other != axis), axis])
 
     def around(self, g: Builder, axis: int) -> tuple[Value, int]:
@@ -65,10 +65,10 @@ class View:
             return g.reshape(self.value, (1, *grid(outer), length)), 3
         return g.reshape(self.value, (1, outer, length, -1)), 2
 
-    def permuted(self, dims: Sequence[int]) -> "View":
+    def permuted(self, dims: Sequence[int]) -> View:
         return View(self.value, tuple(self.shape[dim] for dim in dims), tuple(dims.index(a) for a in self.order))
 
-    def reshaped(self, g: Builder, shape: Sequence[int]) -> "View":
+    def reshaped(self, g: Builder, shape: Sequence[int]) -> View:
         groups = _groups(self.shape, shape)
 
         def place(group: tuple[list[int], list[int]]) -> int:

@@ -71,7 +71,7 @@ def decompose_with_torch(node: Node) -> Any:
         result = op.decompose(*arguments(node), **_keywords(node))
         if result is NotImplemented and op in decomposition_table:
             result = decomposition_table[op](*arguments(node), **_keywords(node))
-    except (RuntimeError, TypeError, NotImplementedError, AssertionError):  # it needs the data, or real storage
+    except RuntimeError, TypeError, NotImplementedError, AssertionError:  # it needs the data, or real storage
         return None
     if not torch.equal(seed, torch.get_rng_state()):
         raise CannotLowerError(_RANDOM)

@@ -116,7 +116,7 @@ def affine_to_depthwise(node: Any) -> Tensor | None:
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple | list):
-        return isinstance(b, tuple | list) and len(a) == len(b) and all(map(_same, a, b))
+        return isinstance(b, tuple | list) and len(a) == len(b) and all(map(_same, a, b, strict=True))
     if isinstance(a, Node) and isinstance(b, Node) and is_constant(a) and is_constant(b):
         return a.meta["val"].dtype is b.meta["val"].dtype and torch.equal(a.meta["val"], b.meta["val"])
     return type(a) is type(b) and a == b

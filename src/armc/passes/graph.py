@@ -33,7 +33,7 @@ class Symbol(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, node: Node) -> "Symbol":
+    def __new__(cls, node: Node) -> Symbol:
         symbol = Tensor._make_wrapper_subclass(cls, shape_of(node), dtype=dtype_of(node), device=torch.device("cpu"))
         symbol.node = node
         return symbol

@@ -147,7 +147,7 @@ def decompose_upsample(node: Any) -> Tensor | None:
             return False
         return torch.allclose(_resize(ramp[None, None], [1, factor], kind).flatten(), source, rtol=0, atol=1e-4)
 
-    if kind != "other" and rank < 3 and x.is_floating_point() and all(map(is_plain, ramps, sources)):
+    if kind != "other" and rank < 3 and x.is_floating_point() and all(map(is_plain, ramps, sources, strict=True)):
         is_primitive = op in (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
         if is_primitive and not any(node.args[2:]) and x.shape != shape and max(shape[2:]) <= _MAX_RESIZED:
             return None

@@ -67,7 +67,7 @@ def whole_manifest(
             stored_inputs |= {x.name: x for x in piece.manifest.inputs if sum(x.name in p.inputs for p in parts) == 1}
 
     given, finals = inputs_of(network.graph), outputs_of(network.graph)
-    own_inputs = list(map(_own, [*names, *network.state], given))
+    own_inputs = list(map(_own, [*names, *network.state], given, strict=True))
     own_outputs = [_own(f"output_{index}", y) for index, y in enumerate(finals[: len(finals) - len(network.state)])]
     inputs = [stored_inputs.get(x.name, x) for x in own_inputs[: len(names)]]
     outputs = [stored_outputs.get(y.name, y) for y in own_outputs]

@@ -74,8 +74,8 @@ def manifest(
 ) -> Manifest:
     graph, count = network.graph, len(lowered.outputs) - len(network.state)
     output_names = [f"output_{index}" for index in range(count)]
-    inputs = list(map(_stored, [*names, *network.state], inputs_of(graph), lowered.inputs))
-    outputs = list(map(_stored, [*output_names, *network.state], outputs_of(graph), lowered.outputs))
+    inputs = list(map(_stored, [*names, *network.state], inputs_of(graph), lowered.inputs, strict=True))
+    outputs = list(map(_stored, [*output_names, *network.state], outputs_of(graph), lowered.outputs, strict=True))
     state = [
         StateSpec(**spec.model_dump(), initial=[x + 0 for x in stored(initial, view).flatten().tolist()])
         for spec, view, initial in zip(outputs[count:], lowered.outputs[count:], network.state.values(), strict=True)

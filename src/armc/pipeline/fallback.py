@@ -159,7 +159,7 @@ class _Fallback:
         judged = [index for index in calls if index in calibration.held_out]
         runner, count = Runner(build), len(self.model.input_names)
         actual = {index: runner(*(x.numpy() for x in calibration.inputs(index)[:count])) for index in calls}
-        scorers = list(map(Scorer, (spec.name for spec in build.manifest.outputs), outputs_of(graph)))
+        scorers = list(map(Scorer, (spec.name for spec in build.manifest.outputs), outputs_of(graph), strict=False))
         for index in judged or calls:
             for scorer, floats, ours in zip(scorers, self.expected(index), actual[index], strict=False):
                 scorer.add(floats, ours)

@@ -90,7 +90,7 @@ def load_profile(name_or_path: str | Path, default: str = "tosa-int") -> Profile
     return _read(path, default, ())
 
 
-def saved_profile(profile: Profile, manifest: "Manifest", folder: Path = Path()) -> str:
+def saved_profile(profile: Profile, manifest: Manifest, folder: Path = Path()) -> str:
     """The YAML, for a file in `folder`, that extends nothing and repeats the precision choices of a build."""
     quantization = profile.quantization.model_dump(exclude_defaults=True)
     if manifest.quantization and not manifest.cpu_ops:  # each partition has its own, which a profile cannot hold

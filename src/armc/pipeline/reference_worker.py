@@ -8,7 +8,7 @@ import sys
 def main() -> None:
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    import tosa_reference_model as reference
+    from tosa_tools import tosa_reference_model as reference
 
     outputs, status = reference.run(*pickle.load(sys.stdin.buffer))
     if status != reference.GraphStatus.TOSA_VALID:

@@ -32,12 +32,12 @@ class Runner:
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         pairs = list(zip(inputs, self.manifest.inputs, strict=True))
         if self.method:
-            return list(map(decode, self.method([encode(*pair) for pair in pairs]), self.manifest.outputs))
+            return list(map(decode, self.method([encode(*pair) for pair in pairs]), self.manifest.outputs, strict=True))
         (partition,), (graph,), given = self.manifest.partitions, self.graphs, {spec.name: x for x, spec in pairs}
         results = graph([encode(given[x.name], x) if x.name in given else self.state[x.name] for x in partition.inputs])
         count = len(self.manifest.outputs)
         self.state = dict(zip(self.state, results[count:], strict=True))
-        return list(map(decode, results[:count], partition.outputs))
+        return list(map(decode, results[:count], partition.outputs, strict=True))
 
 
 def on_executor(tosa: bytes) -> Step:

@@ -23,7 +23,7 @@ class Convolution:
     depthwise: bool = False
 
     @staticmethod
-    def exact(weight: Tensor, x: Value, encoding: Encoding, gain: float = 1.0, **geometry: object) -> "Convolution":
+    def exact(weight: Tensor, x: Value, encoding: Encoding, gain: float = 1.0, **geometry: object) -> Convolution:
         """`gain` times the convolution of `x` with whole-number weights."""
         channels = len(weight)
         if x.dtype.is_floating_point:
@@ -34,7 +34,7 @@ class Convolution:
         return Convolution(*parts, encoding, **geometry)  # type: ignore[arg-type]
 
     @staticmethod
-    def match(rescale: Value) -> "tuple[Convolution, Value] | None":
+    def match(rescale: Value) -> tuple[Convolution, Value] | None:
         """The convolution that ends in `rescale`, and its input."""
         if rescale.op != "RESCALE" or rescale.inputs[0].op not in CONVOLUTIONS:
             return None
@@ -63,7 +63,7 @@ class Convolution:
     def is_pointwise(self) -> bool:
         return self.kernel == self.stride == (1, 1) and not any(self.pad)
 
-    def channels(self, index: slice | Tensor) -> "Convolution":
+    def channels(self, index: slice | Tensor) -> Convolution:
         """Only these output channels, in this order."""
         factors = None if self.factors is None else self.factors[index]
         return replace(self, weight=self.weight[index], bias=self.bias[index], factors=factors)

@@ -1,16 +1,15 @@
 """The .tosa file: TOSA 1.0 written with tosa-tools' serializer, and read back."""
 
 import hashlib
-import importlib
 import math
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import tosa_serializer as ts
-from tosa.Attribute import Attribute
-from tosa.TosaGraph import TosaGraph
+from tosa_tools import tosa_serializer as ts
 
+from armc.flatbuffer import Table
 from armc.tosa.ir import INT48, Encoding, Graph, Value
 
 
@@ -70,7 +69,6 @@ _DTYPES = {
     torch.float32: ts.DType.FP32,
 }
 _TORCH_DTYPES = {int(tosa): dtype for dtype, tosa in _DTYPES.items()}
-_ATTRIBUTE_TABLES = {number: name for name, number in vars(Attribute).items() if name.endswith("Attribute")}
 
 
 class Serialized(NamedTuple):
@@ -129,62 +127,59 @@ def _attribute(value: Value, name: str) -> Any:
 
 
 def deserialize(content: bytes) -> Graph:
-    """Read a file that `serialize` wrote. Scales are not in it, so the encodings are bare."""
-    block = TosaGraph.GetRootAs(content).Regions(0).Blocks(0)
-    tensors = {tensor.Name(): tensor for tensor in _vector(block, "Tensors")}
+    """Read a file that `serialize` wrote. Scales are not in it, so the encodings are bare.
+
+    The numbers are those of the fields in tosa.fbs. tosa-tools' own reader prints a warning for each TOSA 1.0 file.
+    """
+    block = Table(content).tables(1)[0].tables(1)[0]
+    tensors = {tensor.string(0): tensor for tensor in block.tables(2)}
     shapes = {
-        shape.Name(): tuple(_bytes(shape).view(np.int64)[: shape.Rank()].tolist()) for shape in _vector(block, "Shapes")
+        shape.string(0): struct.unpack_from(f"<{shape.scalar(1, 'I')}q", shape.data(2)) for shape in block.tables(5)
     }
 
-    def declare(name: bytes, op: str) -> Value:
+    def declare(name: str, op: str) -> Value:
         tensor = tensors[name]
-        return Value(op, (), tuple(_vector(tensor, "Shape")), Encoding(_TORCH_DTYPES[tensor.Type()]))
+        return Value(op, (), tensor.vector(1, "i"), Encoding(_TORCH_DTYPES[tensor.scalar(2, "I")]))
 
-    values = {name: declare(name, "INPUT") for name in _vector(block, "Inputs")}
+    values = {name: declare(name, "INPUT") for name in block.strings(3)}
     inputs = list(values.values())
-    for operator in _vector(block, "Operators"):
-        op, name = ts.Op(operator.Op()).name, operator.Outputs(0)
+    for operator in block.tables(1):
+        op, (name,) = ts.Op(operator.scalar(0, "I")).name, operator.strings(4)
         if op == "CONST_SHAPE":
             continue
         value = values[name] = declare(name, op)
         if value.is_constant:
-            value.attrs["values"] = _tensor(_bytes(tensors[name]), value.dtype, value.shape)
+            value.attrs["values"] = _tensor(tensors[name].data(3), value.dtype, value.shape)
             continue
-        signature, operands = SIGNATURES.get(op, Signature()), _vector(operator, "Inputs")
+        signature, operands = SIGNATURES.get(op, Signature()), operator.strings(3)
         split = len(operands) - len(signature.operands)
         value.inputs = tuple(values[operand] for operand in operands[:split])
         for key, operand in zip(signature.operands, operands[split:], strict=True):
             value.attrs[key] = shapes[operand] if operand in shapes else values[operand].data
-        for key in signature.attributes:
+        for number, key in enumerate(signature.attributes):
             if key not in _ALWAYS:
-                value.attrs[key] = _read_attribute(operator, value, key)
-    return Graph(inputs, [values[name] for name in _vector(block, "Outputs")])
+                value.attrs[key] = _read_attribute(operator.table(2), number, key, value)
+    return Graph(inputs, [values[name] for name in block.strings(4)])
 
 
-def _vector(table: Any, name: str) -> list[Any]:
-    return [getattr(table, name)(index) for index in range(getattr(table, name + "Length")())]
-
-
-def _bytes(table: Any) -> np.ndarray:
-    return table.DataAsNumpy() if table.DataLength() else np.zeros(0, np.uint8)
-
-
-def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    count = math.prod(shape)
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    raw, count = np.frombuffer(data, np.uint8), math.prod(shape)
     if dtype is INT48:  # six bytes each
         wide = np.pad(raw[: 6 * count].reshape(count, 6), ((0, 0), (2, 0)))
         return torch.from_numpy(wide.view(np.int64) >> 16).reshape(shape)
     return torch.from_numpy(raw[: count * dtype.itemsize].copy()).view(dtype).reshape(shape)
 
 
-def _read_attribute(operator: Any, value: Value, key: str) -> Any:
-    kind = _ATTRIBUTE_TABLES[operator.AttributeType()]
-    table = getattr(importlib.import_module(f"tosa.{kind}"), kind)()
-    table.Init(operator.Attribute().Bytes, operator.Attribute().Pos)
-    name = key.title().replace("_", "")
-    if key in ("min_val", "max_val"):
-        return _tensor(np.array(_vector(table, name), np.uint8), value.dtype, ()).item()
-    if hasattr(table, name + "Length"):
-        return tuple(_vector(table, name))
-    attr = getattr(table, name)()
-    return _TORCH_DTYPES[attr] if key == "acc_type" else ts.ResizeMode(attr).name if key == "mode" else attr
+def _read_attribute(attributes: Table, number: int, key: str, value: Value) -> Any:
+    match key:
+        case "min_val" | "max_val":
+            return _tensor(attributes.data(number), value.dtype, ()).item()
+        case "acc_type":
+            return _TORCH_DTYPES[attributes.scalar(number, "I")]
+        case "mode":
+            return ts.ResizeMode(attributes.scalar(number, "I")).name
+        case "axis":
+            return attributes.scalar(number, "i")
+        case "scale32" | "per_channel" | "round":
+            return attributes.scalar(number, "?")
+    return attributes.vector(number, "i")

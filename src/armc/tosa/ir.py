@@ -53,7 +53,7 @@ class Value:
     """`attrs` holds TOSA's attributes and its compile-time operands, by their names in the specification."""
 
     op: str
-    inputs: tuple["Value", ...]
+    inputs: tuple[Value, ...]
     shape: Shape
     encoding: Encoding
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -107,7 +107,7 @@ class Graph:
         """How often each value is read; being an output counts."""
         return Counter([*(operand for value in self.operators() for operand in value.inputs), *self.outputs])
 
-    def copy(self) -> "Graph":
+    def copy(self) -> Graph:
         twins = {x: Value("INPUT", (), x.shape, x.encoding, {}, x.origin) for x in self.inputs}
         for old in self.operators():
             inputs = tuple(twins[operand] for operand in old.inputs)

@@ -56,7 +56,7 @@ def unpack(blob: bytes, named_data: Mapping[str, bytes] | None = None) -> Blob:
         )
     except KeyError as missing:
         raise InputError(f"the Ethos-U data is damaged: it has no {missing} block") from None
-    except (struct.error, ValueError):
+    except struct.error, ValueError:
         raise InputError("the Ethos-U data is damaged, or was written for an ExecuTorch before 1.0") from None
 
 

@@ -138,7 +138,7 @@ class Vela:
         if child:
             child.close()
 
-    def _start_child(self, replacing: "_Child | None" = None) -> "_Child":
+    def _start_child(self, replacing: _Child | None = None) -> _Child:
         with self._lock:
             if replacing in self._children:
                 self._children.remove(replacing)
@@ -149,7 +149,7 @@ class Vela:
                 child.process.kill()
             return child
 
-    def _compile(self, child: "_Child", tosa: bytes, scheduler: Scheduler) -> Compiled:
+    def _compile(self, child: _Child, tosa: bytes, scheduler: Scheduler) -> Compiled:
         options = COMPILER_OPTIONS + "[scheduler]\n" + "".join(f"{key}={value}\n" for key, value in scheduler.items())
         answer = child.call((self._architecture, tosa, self.target.vela_ini, options))
         for key, record in (("inputs", Placement), ("outputs", Placement), ("operations", Operation)):
@@ -170,7 +170,7 @@ class _Child:
             pickle.dump(job, self.process.stdin)
             self.process.stdin.flush()
             answer = pickle.load(self.process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except EOFError, OSError, pickle.UnpicklingError:
             status = self.process.wait()
             answer = f"Vela died ({signal.strsignal(-status) if status < 0 else f'exit code {status}'})"
         if isinstance(answer, str):

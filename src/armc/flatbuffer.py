@@ -83,10 +83,10 @@ class Table:
         position = self._field(number)
         return 0 if position is None else self._read(format, position)[0]
 
-    def table(self, number: int) -> "Table":
+    def table(self, number: int) -> Table:
         return Table(self._buffer, self._field(number))
 
-    def tables(self, number: int) -> list["Table"]:
+    def tables(self, number: int) -> list[Table]:
         start, length = self._extent(number)
         return [Table(self._buffer, start + 4 * index) for index in range(length)]
 
@@ -100,13 +100,19 @@ class Table:
     def string(self, number: int) -> str:
         return self.data(number).decode()
 
+    def strings(self, number: int) -> list[str]:
+        start, length = self._extent(number)
+        extents = (self._follow(start + 4 * index) for index in range(length))
+        return [self._buffer[at : at + size].decode() for at, size in extents]
+
     def _field(self, number: int) -> int | None:
         return self._start + self._offsets[number] if number < len(self._offsets) and self._offsets[number] else None
 
     def _extent(self, number: int) -> tuple[int, int]:
         position = self._field(number)
-        if position is None:
-            return 0, 0
+        return (0, 0) if position is None else self._follow(position)
+
+    def _follow(self, position: int) -> tuple[int, int]:
         position += self._read("I", position)[0]
         (length,) = self._read("I", position)
         if position + 4 + length > len(self._buffer):
