@@ -6,11 +6,11 @@ from torch import nn
 
 import armc
 from armc import api
-from armc.artifacts import pte
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import DelegateCall
+from armc.artifacts.containers.pte.runtime import HostMethod
 from armc.artifacts.inspect import describe
-from armc.artifacts.program import DelegateCall
-from armc.artifacts.runtime import HostMethod
-from armc.passes.network import import_program
+from armc.graph.network import import_program
 from armc.pipeline.kernels import kernel_program
 from armc.pipeline.partition import partition
 from armc.quantize.pt2e import OPS

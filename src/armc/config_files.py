@@ -15,6 +15,8 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the folder inside the package; a checkout has it at the top.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
+Keys = tuple[str | int, ...]
+
 
 def nearest(name: str, choices: Iterable[str]) -> str:
     """The phrase "did you mean 'x'?" for the closest choice, or all the choices if none is close."""

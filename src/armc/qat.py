@@ -18,8 +18,8 @@ from armc.frontend.data import samples_from
 from armc.frontend.images import ImageOptions
 from armc.frontend.models import Model, from_module
 from armc.frontend.modules import copy_for_inference, export
-from armc.passes.graph import is_constant, is_float, node_of
-from armc.passes.tables import lookup
+from armc.graph.formulas import lookup
+from armc.graph.symbol import is_constant, is_float, node_of
 from armc.pipeline.profile import load_profile
 from armc.pipeline.routes import QAT_FORMAT_KEY
 from armc.pipeline.settings import Settings

@@ -4,10 +4,10 @@ import pytest
 import torch
 from builds import convolution_build, manifest, spec
 
-from armc.artifacts import pte
 from armc.artifacts.build import package
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import DelegateCall
 from armc.artifacts.inspect import describe
-from armc.artifacts.program import DelegateCall
 from armc.backends.ethos_u.targets import resolve_target
 from armc.backends.ethos_u.vela import Vela
 

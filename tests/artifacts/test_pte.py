@@ -11,12 +11,12 @@ from corrupt import corruptions
 from executorch.runtime import Runtime
 from graphs import convolution
 
-from armc.artifacts import pte
 from armc.artifacts.build import package, verify
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import DelegateCall, KernelCall, Program, Tensor, plan_memory
+from armc.artifacts.containers.pte.wiring import wire
 from armc.artifacts.inspect import describe
-from armc.artifacts.program import DelegateCall, KernelCall, Program, Tensor, plan_memory
 from armc.artifacts.tensors import decode, encode
-from armc.artifacts.wiring import wire
 from armc.backends.ethos_u.blob import pack
 from armc.errors import ArmcError, InputError
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import yaml
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from armc.graph.driver import run_passes
+from armc.graph.network import import_program
 from armc.passes.activations import decompose_leaky_relu
-from armc.passes.driver import run_passes
-from armc.passes.network import import_program
 from armc.pipeline.profile import load_profile
 from armc.registry import Tally
 from armc.tosa.flatbuffer import deserialize

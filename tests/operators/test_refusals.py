@@ -161,7 +161,7 @@ def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
     ],
 )
 def test_a_pass_that_changes_the_result_stops_the_compile(harness, tmp_path, stage, source, message):
-    imports = "from armc.passes.graph import arguments, aten\nfrom armc.registry import rewrites\n"
+    imports = "from armc.graph.symbol import arguments, aten\nfrom armc.registry import rewrites\n"
     (tmp_path / "wrong.py").write_text(imports + source)
     profile = profile_with(tmp_path, f"add: {{{stage}: ['wrong.py:wrong']}}")
     with pytest.raises(ArmcError, match=f"{message} changed output 0"):

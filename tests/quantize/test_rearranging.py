@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import armc
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import copy_graph
+from armc.graph.evaluation import evaluate
+from armc.graph.symbol import copy_graph
 from armc.quantize import post_training
 
 CHANNELS = 32

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from armc.artifacts import pte
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import Tensor, align, kernel_scratch, plan_memory, runtime_bytes
+from armc.artifacts.containers.pte.runtime import verify
+from armc.artifacts.containers.pte.wiring import CpuPart, wire
 from armc.artifacts.manifest import Estimate, Manifest, TensorSpec
 from armc.artifacts.output import write_together
-from armc.artifacts.program import Tensor, align, kernel_scratch, plan_memory, runtime_bytes
-from armc.artifacts.runtime import verify
-from armc.artifacts.wiring import CpuPart, wire
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.vela import Compiled, Placement
 from armc.errors import ArmcError, InputError

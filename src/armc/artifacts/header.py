@@ -8,8 +8,8 @@ from itertools import islice
 import numpy as np
 
 from armc.artifacts.build import Build
+from armc.artifacts.containers.pte.program import Tensor
 from armc.artifacts.manifest import TensorSpec
-from armc.artifacts.program import Tensor
 from armc.artifacts.tensors import model_shape
 from armc.errors import ArmcError, InputError
 

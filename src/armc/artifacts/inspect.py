@@ -5,8 +5,16 @@ import struct
 
 from pydantic import BaseModel
 
-from armc.artifacts import pte as container
-from armc.artifacts.program import DelegateCall, KernelCall, Tensor, Value, align, kernel_scratch, runtime_bytes
+from armc.artifacts.containers.pte import file as container
+from armc.artifacts.containers.pte.program import (
+    DelegateCall,
+    KernelCall,
+    Tensor,
+    Value,
+    align,
+    kernel_scratch,
+    runtime_bytes,
+)
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.vela import Placement
 

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
+from armc.graph.symbol import dtype_of, shape_of
 from armc.lowering.view import View, grid
-from armc.passes.graph import dtype_of, shape_of
 from armc.tosa.builder import Builder
 from armc.tosa.ir import BOOL, INT32, Encoding, Shape, Value
 

@@ -5,10 +5,10 @@ import math
 import torch
 
 from armc.errors import CannotLowerError
+from armc.graph.symbol import aten, dtype_of, is_float, scalar_of
 from armc.lowering.context import Context, lowers
 from armc.lowering.movement import MAX_RANK, expanded
 from armc.lowering.view import View
-from armc.passes.graph import aten, dtype_of, is_float, scalar_of
 from armc.tosa.ir import INT32, Encoding, Value
 
 NAMES: dict[object, str] = {

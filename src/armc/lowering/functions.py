@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from armc.errors import CannotLowerError
+from armc.graph.formulas import formula_of, lookup
+from armc.graph.primitives import FUNCTIONS
+from armc.graph.symbol import is_float
 from armc.lowering.context import Context, lowers
 from armc.lowering.elementwise import wrapped
 from armc.lowering.view import View
-from armc.passes.graph import is_float
-from armc.passes.primitives import FUNCTIONS
-from armc.passes.tables import formula_of, lookup
 from armc.tosa.executor import interpolated
 from armc.tosa.ir import Encoding, Value
 

@@ -10,10 +10,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from armc.errors import CannotLowerError, Refusal
+from armc.graph.symbol import inputs_of, is_constant, origin_of, outputs_of, shape_of
 from armc.lowering import elementwise, functions, movement, reductions, weighted  # noqa: F401  (they declare the rules)
 from armc.lowering.context import RULES, Context
 from armc.lowering.view import View, channels_last
-from armc.passes.graph import inputs_of, is_constant, origin_of, outputs_of, shape_of
 from armc.tosa import ir
 
 _NO_RULE = "TOSA has no such operator and no pass rewrites it; replace it, or add a pass to a profile"

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from armc.errors import CannotLowerError
+from armc.graph.symbol import aten
 from armc.lowering.context import Context, lowers
 from armc.lowering.view import View, channels_last
-from armc.passes.graph import aten
 from armc.tosa.builder import accumulator, replaced
 from armc.tosa.ir import Encoding
 

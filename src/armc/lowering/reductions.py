@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from armc.errors import CannotLowerError
+from armc.graph.symbol import aten, is_float
 from armc.lowering.context import Context, lowers
 from armc.lowering.view import View, channels_last, grid
-from armc.passes.graph import aten, is_float
 from armc.tosa.builder import replaced
 from armc.tosa.cleanup import under_reshapes
 from armc.tosa.convolution import Convolution

@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 
 from armc.errors import CannotLowerError
+from armc.graph.symbol import aten, is_constant
 from armc.lowering.context import Context, lowers
 from armc.lowering.view import View, channels_last, grid
-from armc.passes.graph import aten, is_constant
 from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
 

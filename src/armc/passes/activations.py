@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import arguments, aten, is_constant, scalar_of
+from armc.graph.symbol import arguments, aten, is_constant, scalar_of
 from armc.registry import decomposes, rewrites
 
 

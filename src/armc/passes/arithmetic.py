@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import arguments, aten, call, call_like, dtype_of, is_constant, scalar_of, shape_of
-from armc.passes.primitives import BROADCASTING, COMPARISONS, FUNCTIONS, LOGIC, shrunk
+from armc.graph.primitives import BROADCASTING, COMPARISONS, FUNCTIONS, LOGIC, shrunk
+from armc.graph.symbol import arguments, aten, call, call_like, dtype_of, is_constant, scalar_of, shape_of
 from armc.registry import decomposes, rewrites
 
 Operand = Tensor | float

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import (
+from armc.graph.primitives import HUGE, MOVEMENT, VIEWS, views_above
+from armc.graph.symbol import (
     arguments,
     aten,
     call_like,
@@ -18,7 +19,6 @@ from armc.passes.graph import (
     sole_user,
     tensor_of,
 )
-from armc.passes.primitives import HUGE, MOVEMENT, VIEWS, views_above
 from armc.registry import decomposes, rewrites
 
 _MASKING = -1e4  # the mildest value that models add to a logit to remove it

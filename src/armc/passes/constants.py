@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, call, dtype_of, is_constant, shape_of, tensor_of
-from armc.passes.primitives import PRIMITIVES
+from armc.graph.primitives import PRIMITIVES
+from armc.graph.symbol import arguments, aten, call, dtype_of, is_constant, shape_of, tensor_of
 from armc.registry import decomposes, rewrites
 
 _RANDOM = "an NPU has no random numbers; pass them in as an input"

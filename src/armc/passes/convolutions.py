@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, is_constant, shape_of
-from armc.passes.primitives import shrunk
+from armc.graph.primitives import shrunk
+from armc.graph.symbol import arguments, aten, is_constant, shape_of
 from armc.registry import decomposes, rewrites
 
 _MAX_EXTENT = 8192  # of a kernel and its padding, at TOSA's 8K level

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import arguments, aten, call_like, is_constant, is_float, shape_of, sole_user, tensor_of
-from armc.passes.primitives import VIEWS, WEIGHTED, channel_axis, shrunk, views_above
+from armc.graph.primitives import VIEWS, WEIGHTED, channel_axis, shrunk, views_above
+from armc.graph.symbol import arguments, aten, call_like, is_constant, is_float, shape_of, sole_user, tensor_of
 from armc.registry import rewrites
 
 _AFFINE = (aten.mul.Tensor, aten.add.Tensor)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, is_constant, shape_of
+from armc.graph.symbol import arguments, aten, is_constant, shape_of
 from armc.registry import decomposes, rewrites
 
 _MAX_SLICES = 32  # beyond this many copies one GATHER is cheaper

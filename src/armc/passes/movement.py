@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, dtype_of, shape_of, tensor_of
+from armc.graph.symbol import arguments, aten, dtype_of, shape_of, tensor_of
 from armc.registry import decomposes, rewrites
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, shape_of
-from armc.passes.primitives import HUGE
+from armc.graph.primitives import HUGE
+from armc.graph.symbol import arguments, aten, shape_of
 from armc.registry import rewrites
 
 _MAX_RESIZED = 16383  # the longest axis of TOSA's RESIZE

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, is_constant
+from armc.graph.symbol import arguments, aten, is_constant
 from armc.registry import rewrites
 
 MAX_STEPS = 1024

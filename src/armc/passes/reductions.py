@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.passes.graph import arguments, aten, dtype_of, shape_of
-from armc.passes.primitives import HUGE
+from armc.graph.primitives import HUGE
+from armc.graph.symbol import arguments, aten, dtype_of, shape_of
 from armc.registry import decomposes, rewrites
 
 Dims = Sequence[int] | int | None

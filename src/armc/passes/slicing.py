@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import arguments, aten, call_like, is_constant, shape_of
-from armc.passes.primitives import POINTWISE, PRIMITIVES, VIEWS, WEIGHTED, channel_axis, views_above
+from armc.graph.primitives import POINTWISE, PRIMITIVES, VIEWS, WEIGHTED, channel_axis, views_above
+from armc.graph.symbol import arguments, aten, call_like, is_constant, shape_of
 from armc.registry import rewrites
 
 _MIN_CHANNELS = 8  # a narrower convolution leaves part of the MAC array idle

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from armc.passes.graph import arguments, aten, call_like, is_constant, shape_of, sole_user, tensor_of
-from armc.passes.primitives import POINTWISE, VIEWS, views_above
+from armc.graph.primitives import POINTWISE, VIEWS, views_above
+from armc.graph.symbol import arguments, aten, call_like, is_constant, shape_of, sole_user, tensor_of
 from armc.registry import rewrites
 
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from torch.fx import Node
 
 from armc.artifacts.build import Build, package_parts
+from armc.artifacts.containers.pte.wiring import CpuPart
 from armc.artifacts.manifest import Manifest, Quantization, StateSpec, TensorSpec
-from armc.artifacts.wiring import CpuPart
 from armc.backends.ethos_u.search import Candidate, Goal, search
 from armc.backends.ethos_u.vela import Vela
 from armc.frontend.data import Sample
 from armc.frontend.models import Model
-from armc.passes.graph import dtype_of, inputs_of, origin_of, outputs_of, shape_of
-from armc.passes.network import Network
+from armc.graph.network import Network
+from armc.graph.symbol import dtype_of, inputs_of, origin_of, outputs_of, shape_of
 from armc.pipeline import budgets, describe
 from armc.pipeline.partition import Part
 from armc.pipeline.routes import Route

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from armc.artifacts.containers.pte.file import write
+from armc.artifacts.containers.pte.program import plan_memory, runtime_bytes
+from armc.artifacts.containers.pte.wiring import CpuPart, wire
 from armc.artifacts.manifest import Manifest
-from armc.artifacts.program import plan_memory, runtime_bytes
-from armc.artifacts.pte import write
-from armc.artifacts.wiring import CpuPart, wire
 from armc.backends.ethos_u.search import Goal
 from armc.errors import BudgetError
 from armc.pipeline.settings import Settings

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from armc.errors import ArmcError
+from armc.graph.network import Network
+from armc.graph.symbol import origin_of, outputs_of
 from armc.lowering.graph import Lowered
 from armc.lowering.view import View
-from armc.passes.graph import origin_of, outputs_of
-from armc.passes.network import Network
 from armc.quantize.sensitivity import parts_of
 from armc.tosa import ir
 from armc.tosa.executor import Executor

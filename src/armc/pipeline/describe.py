@@ -14,10 +14,10 @@ from armc.backends.ethos_u.search import Candidate
 from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Operation
 from armc.errors import InputError
+from armc.graph.network import Network
+from armc.graph.symbol import dtype_of, inputs_of, outputs_of
 from armc.lowering.graph import Lowered
 from armc.lowering.view import View
-from armc.passes.graph import dtype_of, inputs_of, outputs_of
-from armc.passes.network import Network
 from armc.pipeline.checks import stored
 from armc.pipeline.settings import Settings
 from armc.registry import STAGES, Tally

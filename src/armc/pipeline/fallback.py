@@ -9,14 +9,14 @@ import torch
 from torch.fx import Interpreter, Node
 
 from armc.artifacts.build import Build
+from armc.artifacts.containers.pte.wiring import CpuPart
 from armc.artifacts.manifest import OutputError
-from armc.artifacts.wiring import CpuPart
 from armc.backends.ethos_u.vela import Vela
 from armc.errors import ArmcError, BudgetError, CannotLowerError, Refusal, UnsupportedError
 from armc.frontend.data import LazySamples, Sample, spool
 from armc.frontend.models import Model
-from armc.passes.graph import as_module, dtype_of, is_float, origin_of, outputs_of, shape_of
-from armc.passes.network import import_program
+from armc.graph.network import import_program
+from armc.graph.symbol import as_module, dtype_of, is_float, origin_of, outputs_of, shape_of
 from armc.pipeline import budgets, checks
 from armc.pipeline.assembly import Piece, assemble, whole_manifest
 from armc.pipeline.kernels import kernel_program, without_kernels

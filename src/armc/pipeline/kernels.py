@@ -10,12 +10,12 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.runtime import Runtime
 from torch.fx import Node
 
-from armc.artifacts import pte
-from armc.artifacts.program import Program, Tensor, ValueList
-from armc.artifacts.runtime import HostMethod
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import Program, Tensor, ValueList
+from armc.artifacts.containers.pte.runtime import HostMethod
 from armc.errors import ArmcError, CannotLowerError
 from armc.frontend.files import MAX_STEPS
-from armc.passes.graph import aten, is_constant, shape_of
+from armc.graph.symbol import aten, is_constant, shape_of
 from armc.pipeline import checks
 from armc.pipeline.partition import Part
 

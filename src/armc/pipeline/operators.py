@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from armc.backends.ethos_u.limits import U55_LACKS
+from armc.backends.ethos_u.passes.limits import U55_LACKS
 from armc.backends.ethos_u.targets import Target
+from armc.graph.primitives import FUNCTIONS
+from armc.graph.symbol import aten
 from armc.lowering.elementwise import NAMES
 from armc.lowering.graph import RULES
-from armc.passes.graph import aten
-from armc.passes.primitives import FUNCTIONS
 from armc.pipeline.profile import Profile, load_profile
 from armc.registry import Pass
 

@@ -12,9 +12,9 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_structure
 
-from armc.artifacts.wiring import next_state
-from armc.passes.graph import aten, inputs_of, is_constant, origin_of, outputs_of
-from armc.passes.network import Network
+from armc.artifacts.containers.pte.wiring import next_state
+from armc.graph.network import Network
+from armc.graph.symbol import aten, inputs_of, is_constant, origin_of, outputs_of
 
 _CHEAP = ("clone", "_to_copy", "dropout", "quantize_per_tensor")
 _STRIDE_FREE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)

@@ -13,9 +13,9 @@ from armc.artifacts.manifest import Quantization
 from armc.backends.ethos_u.targets import Target
 from armc.errors import InputError
 from armc.frontend.models import Model
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import as_module
-from armc.passes.network import Network
+from armc.graph.evaluation import evaluate
+from armc.graph.network import Network
+from armc.graph.symbol import as_module
 from armc.pipeline.checks import check_rewrites
 from armc.pipeline.settings import Settings
 from armc.quantize.calibration import Sample, calibration_for

@@ -7,10 +7,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from armc.artifacts import pte
 from armc.artifacts.build import Build
-from armc.artifacts.program import Call, DelegateCall, Program, Tensor, tensors_in
-from armc.artifacts.runtime import HostMethod
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import Call, DelegateCall, Program, Tensor, tensors_in
+from armc.artifacts.containers.pte.runtime import HostMethod
 from armc.artifacts.tensors import decode, encode
 from armc.backends.ethos_u import blob
 from armc.tosa.executor import Executor

@@ -29,7 +29,8 @@ class Scorer:
     def score(self) -> OutputScore:
         """A group that is all zeros in float has no ratio."""
         groups = [
-            _score(self._place(part), self.sums[:, part], self.largest[part]) for part in np.flatnonzero(self.sums[0])
+            _score(self._place(int(part)), self.sums[:, part], self.largest[part])
+            for part in np.flatnonzero(self.sums[0])
         ]
         whole = _score(self.name, self.sums.sum(1), self.largest.max())
         return OutputScore(**whole.model_dump(), groups=groups if len(self.largest) > 1 else [])

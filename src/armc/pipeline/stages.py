@@ -10,18 +10,18 @@ from torch.fx import Graph
 
 from armc.artifacts.build import Build, package
 from armc.artifacts.manifest import Manifest
-from armc.backends.ethos_u import limits
 from armc.backends.ethos_u.forms import alternatives
+from armc.backends.ethos_u.passes import limits
 from armc.backends.ethos_u.search import Goal, search
 from armc.backends.ethos_u.vela import Vela
 from armc.errors import BudgetError, InputError, UnsupportedError
 from armc.frontend.models import Model
+from armc.graph.driver import run_passes
+from armc.graph.evaluation import evaluate
+from armc.graph.network import Network, import_program
+from armc.graph.symbol import copy_graph
 from armc.lowering.context import RULES
 from armc.lowering.graph import Lowered, lower
-from armc.passes.driver import run_passes
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import copy_graph
-from armc.passes.network import Network, import_program
 from armc.pipeline import budgets, checks, describe
 from armc.pipeline.routes import QAT_FORMAT_KEY, Route, check_between_points
 from armc.pipeline.settings import Settings

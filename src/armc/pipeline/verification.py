@@ -20,9 +20,9 @@ from armc.backends.ethos_u.targets import resolve_target
 from armc.errors import ArmcError, InputError
 from armc.frontend.data import Sample, load_labels
 from armc.frontend.models import Model
-from armc.passes.driver import run_passes
-from armc.passes.graph import dtype_of, inputs_of, is_float, outputs_of, shape_of
-from armc.passes.network import import_program
+from armc.graph.driver import run_passes
+from armc.graph.network import import_program
+from armc.graph.symbol import dtype_of, inputs_of, is_float, outputs_of, shape_of
 from armc.pipeline import checks
 from armc.pipeline.profile import load_profile
 from armc.pipeline.runner import Runner, Step, on_executor

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.driver import erase_unused
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, call, call_like, is_constant, node_of, origin_of, shape_of, sole_user, tensor_of
-from armc.passes.primitives import HUGE
-from armc.passes.streams import mixes_channels
+from armc.graph.channels import mixes_channels
+from armc.graph.driver import erase_unused
+from armc.graph.evaluation import evaluate
+from armc.graph.primitives import HUGE
+from armc.graph.symbol import aten, call, call_like, is_constant, node_of, origin_of, shape_of, sole_user, tensor_of
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import inputs_of, is_float, outputs_of, shape_of
-from armc.passes.network import Network
+from armc.graph.evaluation import evaluate
+from armc.graph.network import Network
+from armc.graph.symbol import inputs_of, is_float, outputs_of, shape_of
 
 Sample = tuple[Tensor, ...]
 

@@ -4,7 +4,7 @@ import math
 
 from torch.fx import Node
 
-from armc.passes.primitives import WEIGHTED
+from armc.graph.primitives import WEIGHTED
 from armc.quantize.plan import Plan, noise_of
 from armc.quantize.precision import Widener
 from armc.quantize.weights import Allocation

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import is_float, outputs_of
-from armc.passes.primitives import HUGE, WEIGHTED
+from armc.graph.evaluation import evaluate
+from armc.graph.primitives import HUGE, WEIGHTED
+from armc.graph.symbol import is_float, outputs_of
 from armc.quantize.calibration import Calibration
 from armc.quantize.sensitivity import error_weights
 from armc.quantize.trainable import Trainable

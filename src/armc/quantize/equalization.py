@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, is_float, shape_of, sole_user
-from armc.passes.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis
-from armc.passes.tables import formula_of, is_homogeneous, lookup, times
+from armc.graph.evaluation import evaluate
+from armc.graph.formulas import formula_of, is_homogeneous, lookup, times
+from armc.graph.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis
+from armc.graph.symbol import aten, is_float, shape_of, sole_user
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from armc.passes.graph import (
+from armc.graph.formulas import formula_of
+from armc.graph.primitives import COMPARISONS, EXTREMES, HUGE, MOVEMENT, views_above
+from armc.graph.symbol import (
     aten,
     inputs_of,
     is_constant,
@@ -18,8 +20,6 @@ from armc.passes.graph import (
     shape_of,
     sole_user,
 )
-from armc.passes.primitives import COMPARISONS, EXTREMES, HUGE, MOVEMENT, views_above
-from armc.passes.tables import formula_of
 
 # Quantizing commutes with these, or for bilinear resizing cannot widen the range.
 _KEEP_SCALE = (

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from armc.passes.graph import aten, is_constant, shape_of
-from armc.passes.primitives import ARITHMETIC, VIEWS, WEIGHTED
-from armc.passes.tables import formula_of
+from armc.graph.formulas import formula_of
+from armc.graph.primitives import ARITHMETIC, VIEWS, WEIGHTED
+from armc.graph.symbol import aten, is_constant, shape_of
 
 _LAUNCH_CYCLES = 150
 _TYPICAL_BITS = 5.0

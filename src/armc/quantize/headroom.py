@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph
 
-from armc.passes.graph import aten
-from armc.passes.primitives import WEIGHTED
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import aten
 from armc.quantize.groups import find_groups
 from armc.quantize.hardware import elements
 

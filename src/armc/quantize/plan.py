@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.errors import InputError
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
-from armc.passes.primitives import HUGE, WEIGHTED, is_square
-from armc.passes.tables import formula_of, is_continuous
+from armc.graph.evaluation import evaluate
+from armc.graph.formulas import formula_of, is_continuous
+from armc.graph.primitives import HUGE, WEIGHTED, is_square
+from armc.graph.symbol import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
 from armc.quantize.calibration import Calibration
 from armc.quantize.groups import Group, find_groups
 from armc.quantize.hardware import Hardware

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.errors import Refusal
-from armc.passes.driver import erase_unused
-from armc.passes.graph import aten, copy_graph, origin_of, scalar_of, shape_of, sole_user
-from armc.passes.primitives import MOVEMENT, POINTWISE, is_square
-from armc.passes.tables import lookup
+from armc.graph.driver import erase_unused
+from armc.graph.formulas import lookup
+from armc.graph.primitives import MOVEMENT, POINTWISE, is_square
+from armc.graph.symbol import aten, copy_graph, origin_of, scalar_of, shape_of, sole_user
 from armc.quantize.groups import shared_inputs
 from armc.quantize.pt2e import OPS
 from armc.tosa.ir import INT32, Encoding

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from armc.errors import InputError
-from armc.passes.graph import aten, copy_graph, is_constant, is_float, origin_of
-from armc.passes.primitives import WEIGHTED
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import aten, copy_graph, is_constant, is_float, origin_of
 from armc.quantize.calibration import Calibration
 from armc.quantize.choices import prune_weights
 from armc.quantize.hardware import Hardware

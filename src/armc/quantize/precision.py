@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from armc.passes.graph import aten, is_constant
-from armc.passes.primitives import ARITHMETIC, VIEWS
-from armc.passes.tables import formula_of
+from armc.graph.formulas import formula_of
+from armc.graph.primitives import ARITHMETIC, VIEWS
+from armc.graph.symbol import aten, is_constant
 from armc.quantize.groups import Group
 from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan

@@ -10,10 +10,10 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from armc.passes.graph import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
-from armc.passes.network import Network
-from armc.passes.primitives import WEIGHTED
-from armc.passes.tables import formula_of
+from armc.graph.formulas import formula_of
+from armc.graph.network import Network
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
 from armc.quantize.calibration import Calibration
 from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e import ObserverBase
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
-from armc.passes.graph import as_module, is_constant
+from armc.graph.symbol import as_module, is_constant
 from armc.tosa.ir import Encoding
 
 OPS = torch.ops.quantized_decomposed

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import InputError
-from armc.passes.graph import aten, is_constant, origin_of
-from armc.passes.primitives import EXTREMES, HUGE
-from armc.passes.tables import formula_of, lookup
+from armc.graph.formulas import formula_of, lookup
+from armc.graph.primitives import EXTREMES, HUGE
+from armc.graph.symbol import aten, is_constant, origin_of
 from armc.quantize.groups import Group, is_ceiling, shared_inputs
 from armc.tosa.ir import Encoding
 

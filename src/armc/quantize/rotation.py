@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import aten, shape_of
-from armc.passes.primitives import WEIGHTED, is_square
-from armc.passes.streams import mixes_channels, stream_of, transform
+from armc.graph.channels import mixes_channels, stream_of, transform
+from armc.graph.primitives import WEIGHTED, is_square
+from armc.graph.symbol import aten, shape_of
 from armc.quantize.plan import Plan
 from armc.registry import rewrites
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import aten
+from armc.graph.symbol import aten
 
 _MAX_COLUMNS = 1024  # wider layers are cut into blocks that do not compensate for one another
 _PANEL = 32

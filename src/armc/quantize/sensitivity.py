@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, is_constant, is_float, outputs_of, shape_of
-from armc.passes.primitives import HUGE, VIEWS, WEIGHTED, channel_axis
+from armc.graph.evaluation import evaluate
+from armc.graph.primitives import HUGE, VIEWS, WEIGHTED, channel_axis
+from armc.graph.symbol import aten, is_constant, is_float, outputs_of, shape_of
 from armc.tosa.ir import Encoding
 
 _PROBED_ELEMENTS = 1 << 24

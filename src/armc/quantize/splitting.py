@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.driver import erase_unused
-from armc.passes.graph import arguments, aten, call_like, node_of, origin_of, shape_of, sole_user
-from armc.passes.primitives import WEIGHTED, channel_axis, is_depthwise
-from armc.passes.streams import channelwise_operands, mixes_channels, stream_of, transform
-from armc.passes.tables import is_homogeneous, lookup
+from armc.graph.channels import channelwise_operands, mixes_channels, stream_of, transform
+from armc.graph.driver import erase_unused
+from armc.graph.formulas import is_homogeneous, lookup
+from armc.graph.primitives import WEIGHTED, channel_axis, is_depthwise
+from armc.graph.symbol import arguments, aten, call_like, node_of, origin_of, shape_of, sole_user
 from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan, noise_of
 from armc.quantize.sensitivity import probe

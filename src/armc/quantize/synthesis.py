@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
-from armc.passes.driver import erase_unused
-from armc.passes.evaluation import evaluate
-from armc.passes.graph import aten, copy_graph, inputs_of, is_constant, is_float, shape_of
+from armc.graph.driver import erase_unused
+from armc.graph.evaluation import evaluate
+from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, shape_of
 from armc.quantize.calibration import Sample
 
 Source = Literal["calibration", "synthetic", "random", "none"]

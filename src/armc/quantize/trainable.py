@@ -14,8 +14,8 @@ from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
 from armc.errors import Origin
-from armc.passes.graph import as_module, copy_graph, is_constant, origin_of
-from armc.passes.primitives import WEIGHTED
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import as_module, copy_graph, is_constant, origin_of
 from armc.quantize.groups import find_groups
 from armc.quantize.pt2e import OPS, ArmcQuantizer
 from armc.tosa.ir import Encoding

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.evaluation import evaluate
+from armc.graph.evaluation import evaluate
 from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan
 from armc.quantize.rounding import Layer

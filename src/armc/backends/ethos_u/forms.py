@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from armc.backends.ethos_u.rewriter import WHOLE_GRAPH, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH, NpuRewriter
+from armc.backends.ethos_u.passes.stripes import largest_tensor
 from armc.backends.ethos_u.search import affordable_runs
-from armc.backends.ethos_u.stripes import largest_tensor
 from armc.backends.ethos_u.vela import Vela
 from armc.registry import Pass, Tally
 from armc.tosa.ir import Graph

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from armc.errors import CannotLowerError, Origin, Refusal, UnsupportedError
-from armc.passes.driver import erase_unused
-from armc.passes.graph import Symbol, aten, call, node_of, out_of_place, placeholder
+from armc.graph.driver import erase_unused
+from armc.graph.symbol import Symbol, aten, call, node_of, out_of_place, placeholder
 
 MAX_LOOP_STEPS = 1024
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from armc.passes.graph import inputs_of, is_constant, outputs_of
-from armc.passes.tables import lookup
+from armc.graph.formulas import lookup
+from armc.graph.symbol import inputs_of, is_constant, outputs_of
 
 Visitor = Callable[[Node, Tensor], Tensor | None]
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from armc.backends.ethos_u.rewriter import NARROW, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of, replaced
 from armc.tosa.convolution import Convolution

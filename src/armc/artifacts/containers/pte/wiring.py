@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec
-from armc.artifacts.program import (
+from armc.artifacts.containers.pte.program import (
     SCALAR_TYPES,
     Call,
     DelegateCall,
@@ -19,6 +18,7 @@ from armc.artifacts.program import (
     ValueList,
     tensors_in,
 )
+from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec
 from armc.artifacts.tensors import model_shape
 from armc.backends.ethos_u.blob import BACKEND_ID
 from armc.errors import ArmcError

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 from armc import flatbuffer
-from armc.artifacts.program import (
+from armc.artifacts.containers.pte.program import (
     ALIGNMENT,
     SCALAR_TYPES,
     Call,

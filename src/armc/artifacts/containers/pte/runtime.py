@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from armc.artifacts import pte
-from armc.artifacts.program import Program
+from armc.artifacts.containers.pte import file as pte
+from armc.artifacts.containers.pte.program import Program
 from armc.errors import ArmcError
 
 

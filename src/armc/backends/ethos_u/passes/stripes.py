@@ -6,7 +6,7 @@ Vela cascades plain chains by itself, but stops at a reshape, a concatenation or
 import itertools
 import math
 
-from armc.backends.ethos_u.rewriter import WHOLE_GRAPH, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import replaced
 from armc.tosa.convolution import CONVOLUTIONS

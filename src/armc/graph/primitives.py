@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.graph import aten, shape_of, sole_user
+from armc.graph.symbol import aten, shape_of, sole_user
 
 # A mask's stand-in for infinity. It is finite so that differences of masked values are not NaN.
 HUGE = 1e30

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from armc.backends.ethos_u.rewriter import Form, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import Form, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import Builder
 from armc.tosa.cleanup import moved_positions, under_reshapes

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from armc.backends.ethos_u.emulation import MAX_GATHERED
-from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NpuRewriter
+from armc.backends.ethos_u.passes.substitutes import MAX_GATHERED
 from armc.backends.ethos_u.targets import Target
 from armc.errors import Refusal
 from armc.registry import rewrites

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from armc.backends.ethos_u.rewriter import NARROW, Form, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NARROW, Form, NpuRewriter
 from armc.lowering.view import grid
 from armc.registry import rewrites
 from armc.tosa.cleanup import moved_positions, under_reshapes

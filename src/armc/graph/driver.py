@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from armc.errors import ArmcError, CannotLowerError, InputError
-from armc.passes.graph import arguments, dtype_of, is_constant, node_of, origin_of, shape_of, tensor_of
+from armc.graph.symbol import arguments, dtype_of, is_constant, node_of, origin_of, shape_of, tensor_of
 from armc.registry import Pass, Tally
 
 MAX_NODES = 100_000

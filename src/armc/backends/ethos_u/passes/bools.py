@@ -2,7 +2,7 @@
 
 import torch
 
-from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.ir import Encoding, Value
 

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from armc.backends.ethos_u.copies import WORTH_A_PASS, copied, is_fresh
-from armc.backends.ethos_u.rewriter import NARROW, Form, NpuRewriter
+from armc.backends.ethos_u.passes.copies import WORTH_A_PASS, copied, is_fresh
+from armc.backends.ethos_u.passes.rewriter import NARROW, Form, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of
 from armc.tosa.executor import ELEMENTWISE

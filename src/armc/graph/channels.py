@@ -1,17 +1,14 @@
 """Residual streams: tensors that are sums of layers' results, so that those layers can apply a matrix to them all."""
 
-import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from armc.passes.driver import erase_unused
-from armc.passes.graph import aten, is_constant, is_float, scalar_of, set_constant, shape_of, sole_user, tensor_of
-from armc.passes.primitives import POINTWISE, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis, is_depthwise
-from armc.passes.tables import lookup
-from armc.registry import rewrites
+from armc.graph.formulas import lookup
+from armc.graph.primitives import POINTWISE, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis, is_depthwise
+from armc.graph.symbol import aten, is_constant, is_float, set_constant, shape_of
 
 Stream = dict[Any, int]  # each tensor, and the axis of its channels
 Operands = Iterator[tuple[Node, int | None]]
@@ -89,35 +86,3 @@ def transform(stream: Stream, function: Callable[[Tensor], Tensor], readers: Col
             constants, place = ([member], axis) if is_constant(member) else (member.args[1:3], 0)
             for constant in constants:
                 set_constant(constant, function(constant.meta["val"].movedim(place, -1)).movedim(-1, place))
-
-
-def _centred_axis(node: Any) -> int | None:
-    """The axis on which `node` is x - mean(x)."""
-    if node.target is not aten.sub.Tensor or node.args[1].target is not aten.mul.Tensor or not sole_user(node.args[1]):
-        return None
-    x, (total, factor) = node.args[0], node.args[1].args
-    if total.target is not aten.sum.dim_IntList or total.args[0] is not x or not sole_user(total):
-        return None
-    axis, *others = total.args[1]
-    return axis if not others and math.isclose((scalar_of(factor) or 0) * shape_of(x)[axis], 1, rel_tol=1e-6) else None
-
-
-def _centrings(x: Node, axis: int) -> list[Any]:
-    return [user for user in x.users if _centred_axis(user) == axis]
-
-
-@rewrites("fuse", aten.sub.Tensor)
-def centre_weights(node: Any) -> Tensor | None:
-    """x - mean(x), where only such norms read a sum of layers -> x, with the mean taken out of the layers' weights"""
-
-    def readers(x: Node, axis: int) -> list[Node]:
-        return [part for norm in _centrings(x, axis) for part in (norm, norm.args[1].args[0])]
-
-    if (axis := _centred_axis(node)) is None or (stream := stream_of(node.args[0], axis, readers)) is None:
-        return None
-    transform(stream, lambda rows: rows - rows.mean(-1, True))
-    others = [norm for member in stream.items() for norm in _centrings(*member) if norm is not node]
-    for norm in others:
-        norm.replace_all_uses_with(norm.args[0])
-    erase_unused(others)
-    return tensor_of(node.args[0])

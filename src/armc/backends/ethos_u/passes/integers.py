@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from armc.backends.ethos_u.rewriter import NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.executor import kernel_for
 from armc.tosa.ir import INT32, Value

@@ -1,0 +1,1 @@
+"""Rewrites of a TOSA graph for the NPU. None changes an integer."""

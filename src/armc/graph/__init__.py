@@ -1,0 +1,1 @@
+"""ATen graphs: how they are imported, recorded, rewritten and evaluated."""
