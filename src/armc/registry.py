@@ -10,6 +10,13 @@ from armc.errors import Origin
 Stage = Literal["aten", "fuse", "quantize", "tosa", "npu"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+# What a pass promises. A rule rewrites one node and keeps its values. A transform changes the whole float graph and
+# keeps its function. A policy changes no graph. A variant gives the same integers by another whole TOSA graph.
+Kind = Literal["rule", "transform", "policy", "variant"]
+# Real data: it takes the samples for all that the model will see. Free weights: the model has not quantized them.
+# No training: fine-tuning would undo it, or a checkpoint would not fit a graph that was prepared without data.
+Need = Literal["real data", "free weights", "no training"]
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -19,6 +26,8 @@ class Pass:
     function: Callable[..., Any]
     traced: bool = False  # the function is plain PyTorch that computes the operator
     options: dict[str, Any] = field(default_factory=dict)
+    kind: Kind = "rule"
+    needs: tuple[Need, ...] = ()  # it is left out unless all of these hold
 
     def with_options(self, options: dict[str, Any]) -> Pass:
         return replace(self, options=options)
@@ -36,6 +45,16 @@ def rewrites(stage: Stage, *operators: Any) -> Callable[[Callable[..., Any]], Pa
 def decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Pass]:
     """Declare plain PyTorch that computes `operators`, in every overload. Returning None declines."""
     return lambda function: Pass(pass_name(function.__name__), "aten", operators, function, traced=True)
+
+
+def transforms(*, needs: tuple[Need, ...] = ()) -> Callable[[Callable[..., Any]], Pass]:
+    """Declare a change to the whole float graph that makes it easier to quantize."""
+    return lambda function: Pass(pass_name(function.__name__), "quantize", (), function, kind="transform", needs=needs)
+
+
+def policy(*, needs: tuple[Need, ...] = ()) -> Callable[[Callable[..., Any]], Pass]:
+    """Declare a way to choose ranges, widths or rounding."""
+    return lambda function: Pass(pass_name(function.__name__), "quantize", (), function, kind="policy", needs=needs)
 
 
 class Tally:

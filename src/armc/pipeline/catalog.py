@@ -13,7 +13,7 @@ from armc.registry import Stage, pass_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # From the decorator to the end of the docstring. Parsing the bodies too would take five times as long.
-_HEADER = re.compile(r'^@(?:rewrites|decomposes)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S)
+_HEADER = re.compile(r'^@(?:rewrites|decomposes|transforms|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,6 @@ def builtin_passes() -> dict[str, PassInfo]:
 
 def _declared_in(path: Path) -> Iterator[PassInfo]:
     source = path.read_text(encoding="utf-8")
-    if "\n@rewrites(" not in source and "\n@decomposes(" not in source:
-        return
     source = "".join(f"{header}    pass\n" for header in _HEADER.findall(source))
     module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
     for function in (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)):
@@ -51,6 +49,9 @@ def _declared_in(path: Path) -> Iterator[PassInfo]:
                 yield PassInfo(
                     pass_name(function.name), ast.literal_eval(stage), summary, options, module, function.name
                 )
+            case [ast.Call(func=ast.Name("transforms" | "policy")), *_]:
+                options = _options(function.args)
+                yield PassInfo(pass_name(function.name), "quantize", summary, options, module, function.name)
             case [ast.Call(func=ast.Name("decomposes")), *_]:
                 yield PassInfo(pass_name(function.name), "aten", summary, {}, module, function.name)
 
