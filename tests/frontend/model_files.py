@@ -14,11 +14,15 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import nn
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 SHAPE = (1, 3, 8, 8)
 SOURCE = """
 import torch
 from torch import nn
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 
 class Net(nn.Module):
@@ -230,13 +234,13 @@ def ultralytics_style_checkpoint(folder):
 
 
 def jit_trace(folder):
-    torch.jit.save(torch.jit.trace(small_cnn(), torch.randn(SHAPE)), folder / "model.pt")
-    return Saved(str(folder / "model.pt"), small_cnn())
+    trace(small_cnn(), torch.randn(SHAPE)).save(folder / "model.pt")
+    return Saved(str(folder / "model.pt"), small_cnn(), {"trust": True})
 
 
 def jit_script(folder):
-    torch.jit.save(torch.jit.script(small_cnn().train()), folder / "model.pt")
-    return Saved(str(folder / "model.pt"), small_cnn(), shaped())
+    script(small_cnn().train()).save(folder / "model.pt")
+    return Saved(str(folder / "model.pt"), small_cnn(), shaped() | {"trust": True})
 
 
 MAKERS = [

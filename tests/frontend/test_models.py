@@ -53,7 +53,6 @@ def test_nodes_keep_their_origin(make, tmp_path):
     ("make", "left_out", "message"),
     [
         (made.whole_module, "input_shapes", "Add --input-shape"),
-        (made.jit_script, "input_shapes", "Add --input-shape"),
         (made.class_in_main, "code", r"__main__\.Net.*Add --code"),
     ],
 )
@@ -230,12 +229,8 @@ class Branching(nn.Module):
         return x + 1 if x.sum() > 0 else x - 1
 
 
-@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["eager", "script"])
+@pytest.mark.parametrize("convert", [lambda module: module, made.script], ids=["eager", "script"])
 class TestState:
-    def test_in_an_attribute_is_refused(self, convert):
-        with pytest.raises(InputError, match="state between calls in previous"):
-            from_module(convert(AttributeState()), torch.randn(SHAPE))
-
     def test_in_a_buffer_starts_where_the_user_left_it(self, convert):
         x = torch.ones(SHAPE)
         run = from_module(convert(BufferState()), x).program.module()
@@ -246,9 +241,14 @@ class TestState:
             from_module(convert(Branching()), torch.randn(SHAPE))
 
 
+def test_state_in_an_attribute_of_a_script_is_refused():
+    with pytest.raises(InputError, match="state between calls in previous"):
+        from_module(made.script(AttributeState()), torch.randn(SHAPE))
+
+
 def test_tracing_gives_ordinary_convolutions():
     module, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 2, 3, 2, 1, 1, 2)), torch.randn(SHAPE)
-    model = from_module(torch.jit.trace(module, x), x)
+    model = from_module(made.trace(module, x), x)
     assert operators(model) == ["aten.conv2d.default", "aten.conv_transpose2d.input"]
     assert_computes(model, module)
 

@@ -1,9 +1,11 @@
 """Files that ask to run code, and damaged ones. The code here only makes a folder under `tmp_path`."""
 
+import functools
 import io
 import json
 import os
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,28 @@ def test_a_pickled_call_runs_only_with_trust(tmp_path, marker):
 def test_allowed_names_give_no_constructor_and_no_method(call, tmp_path):
     with pytest.raises(InputError, match="--trust"):
         load_model(made.save_pickle(tmp_path, call), input_shapes=["1,2"])
+
+
+@pytest.mark.parametrize("home", ["layer", "parameter", "buffer", "attribute"])
+def test_a_name_that_could_end_a_string_is_refused(home, tmp_path):
+    model, name = nn.Sequential(nn.Linear(2, 2)), 'a")\rpass #'
+    value = {"layer": nn.ReLU(), "parameter": nn.Parameter(torch.ones(1)), "buffer": nn.Buffer(torch.ones(1))}
+    setattr(model[0], name, value.get(home, torch.ones(1)))
+    with pytest.raises(InputError, match=r"the name 'a.*--trust"):
+        load_model(made.save_pickle(tmp_path, model), input_shapes=["1,2"])
+
+
+def test_a_file_cannot_replace_the_methods_that_list_names(tmp_path):
+    model = nn.Linear(2, 2)
+    model.named_buffers = functools.partial(dict)
+    with pytest.raises(InputError, match=r"--trust"):
+        load_model(made.save_pickle(tmp_path, model), input_shapes=["1,2"])
+
+
+def test_unusual_but_harmless_names_need_no_trust(tmp_path):
+    model = nn.Sequential(OrderedDict({"block 1/dense-2": nn.Linear(2, 2), "\u5c64": nn.ReLU()}))
+    loaded = load_model(made.save_pickle(tmp_path, model), input_shapes=["1,2"])
+    torch.testing.assert_close(loaded.program.module()(*loaded.example), model(*loaded.example))
 
 
 def test_a_hugging_face_module_names_its_classes(tmp_path):
@@ -113,8 +137,8 @@ def test_torchscript_that_writes_files(tmp_path, marker):
             torch.save(x, self.path)
             return x
 
-    torch.jit.save(torch.jit.script(Writer()), tmp_path / "model.pt")
-    with pytest.raises(InputError, match=r"asks for save.*--trust"):
+    made.script(Writer()).save(tmp_path / "model.pt")
+    with pytest.raises(InputError, match=r"is TorchScript.*--trust"):
         load_model(str(tmp_path / "model.pt"), input_shapes=["1"])
     assert not marker.exists()
 

@@ -39,7 +39,7 @@ def could_run_code(source: object, request: str, remedy: str = TRUST) -> InputEr
 def keeps_state(attribute: str) -> InputError:
     return InputError(
         f"The model keeps state between calls in {attribute}, which export would drop. "
-        "Register it with register_buffer and update it in place, or make it an input and an output."
+        "Register it with register_buffer and update it with copy_, or make it an input and an output."
     )
 
 

@@ -21,10 +21,11 @@ from torch.utils import _pytree as pytree
 from armc.errors import InputError
 from armc.frontend import archives, files, programs, sources, torchscript
 from armc.frontend.images import ImageOptions
-from armc.frontend.modules import Call, copy_for_inference, cpu_float32, export_module
+from armc.frontend.modules import cpu_float32, export_module
 from armc.frontend.pickles import load_pickle
 from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
+from armc.frontend.state import Call
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _finish(found: Found, shapes: Sequence[Shape], kwargs: Mapping[str, Any] | N
             notes.append("The model was converted to float32.")
         if isinstance(module, torch.jit.ScriptModule):
             module = torchscript.unscript(module, call)
-        program = export_module(copy_for_inference(module), call)
+        program = export_module(module, call)
         program, example, is_usable = programs.normalize(program, (), None, notes)
         is_real = is_real and is_usable
     names = [name for name, value in programs.user_inputs(program).items() if isinstance(value, torch.Tensor)]

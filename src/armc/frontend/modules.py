@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from armc.errors import InputError, Origin, Refusal, UnsupportedError
-from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count, keeps_state
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
+from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count
+from armc.frontend.state import Call, check_kept, consecutive_outputs, move_to_buffers, probe
 
 
 def cpu_float32(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,16 +38,23 @@ def copy_for_inference(module: nn.Module) -> nn.Module:
     return module
 
 
-def export_module(module: nn.Module, call: Call) -> ExportedProgram:
-    """Export a private copy of the user's module."""
+def export_module(original: nn.Module, call: Call) -> ExportedProgram:
+    """Export a private copy of the user's module, with its state in buffers."""
+    module = copy_for_inference(original)
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     shapes = ", ".join(f"{list(t.shape)} {str(t.dtype).removeprefix('torch.')}" for t in tensors) or "no input"
     remedy = "Give one --input-shape per input, with :int64 after it for indices."
     with blame_input(f"The model does not run on {shapes}", remedy), _step_limit(module):
-        _warm_up(module, call)
+        memory = probe(module, call, _NodeLimit())
+        initial = copy_for_inference(original) if memory.changed or memory.is_state else module
+        move_to_buffers(module, initial, memory)
+        expected = consecutive_outputs(initial, call) if memory.is_state else None
     remedy = "Rewrite that part of forward so that torch.export.export accepts it."
     with blame_input("torch.export cannot capture the model", remedy):
-        return export(module, call)
+        program = export(module, call)
+        if expected is not None:
+            check_kept(program, call, expected, initial, memory)
+    return program
 
 
 def export(module: nn.Module, call: Call) -> ExportedProgram:
@@ -83,53 +89,3 @@ def _step_limit(module: nn.Module) -> Iterator[None]:
             if isinstance(layer, nn.RNNBase):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(check, path)))
         yield
-
-
-def _warm_up(module: nn.Module, call: Call) -> None:
-    """Run once, to fill caches, and refuse state in plain attributes, which export would drop."""
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-
-    def run(change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, change, call)
-        with torch.no_grad(), torch.random.fork_rng([]), _NodeLimit():
-            outputs = _snapshot(module(*args, **kwargs))
-        for name, saved in buffers.items():
-            owner, _, leaf = name.rpartition(".")
-            if not _same([saved], [module.get_buffer(name)]):
-                setattr(module.get_submodule(owner), leaf, saved.clone())
-        return outputs
-
-    before = _attributes(module)
-    first = run(torch.clone)
-    after = _attributes(module)
-    if changed := [name for name, value in after.items() if not _same(value, before.get(name, []))]:
-        run(lambda tensor: tensor + 1 if tensor.is_floating_point() else torch.zeros_like(tensor))
-        repeats = _same(first, run(torch.clone))
-        later = _attributes(module)
-        drifting = [name for name in changed if not _same(after[name], later.get(name, []))]
-        if drifting or not repeats:
-            raise keeps_state((drifting or changed)[0])
-
-
-def _attributes(module: nn.Module) -> dict[str, list[Any]]:
-    bookkeeping = vars(nn.Module())
-    return {
-        f"{path}.{name}".lstrip("."): _snapshot(value)
-        for path, layer in module.named_modules()
-        for name, value in vars(layer).items()
-        if name not in bookkeeping
-    }
-
-
-def _snapshot(value: Any) -> list[Any]:
-    leaves = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor | int | float)]
-    return [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-
-
-def _same(these: list[Any], those: list[Any]) -> bool:
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            return torch.equal(a.nan_to_num(), b.nan_to_num())
-        return type(a) is type(b) and repr(a) == repr(b)
-
-    return len(these) == len(those) and all(map(same, these, those, strict=True))

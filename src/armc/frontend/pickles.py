@@ -4,10 +4,12 @@ import argparse
 import enum
 import functools
 import importlib
+import inspect
 import io
 import pathlib
 import pickle
 import pickletools
+import re
 import sys
 import types
 import zipfile
@@ -31,6 +33,7 @@ _ACTIVATIONS = {
     *("relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh"),
 }
 _TORCH_FUNCTIONS = object()
+_PLAIN_NAME = re.compile(r"[\w\-+/: ]+")
 
 
 def _torch_activation(owner: object, name: str) -> Any:
@@ -46,8 +49,6 @@ _PLAIN_DATA: dict[str, Any] = {
     "functools.partial": functools.partial,
     "builtins.getattr": _torch_activation,
     "torch._C._VariableFunctionsClass": _TORCH_FUNCTIONS,
-    "torch.jit._pickle.restore_type_tag": lambda value, _: value,
-    "torch.jit._pickle.build_tensorlist": list,
     "numpy.dtype": np.dtype,
     "numpy.ndarray": object(),  # only ever an argument of _reconstruct; its constructor can wrap raw memory
     **{f"builtins.{kind.__name__}": kind for kind in (bytes, dict, frozenset, list, range, slice)},
@@ -85,18 +86,40 @@ def load_pickle(
 
     allowed: list[Any] = []
     built = list(_NUMPY_TYPES)
+    instances: list[object] = []
     for name, value in found.items():
         if isinstance(value, type) and name not in _PLAIN_DATA and not issubclass(value, enum.Enum):
             built.append(value)
-            value = _without_constructor(value)
+            value = _without_constructor(value, instances)
         allowed.append((value, name))
     # The loader fills in only objects of listed types. No pickle can spell a name with a line break in it.
     allowed += [(kind, f"\n{index}") for index, kind in enumerate(built)]
     with torch.serialization.safe_globals(allowed):
         try:
-            return torch.load(source, device, weights_only=True, mmap=mapped)
+            content = torch.load(source, device, weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise InputError(f"{label} is damaged or holds more than the restricted loader reads. {remedy}") from error
+    for layer in instances:
+        if isinstance(layer, nn.Module):
+            _admit_names(layer, label)
+    return content
+
+
+def _admit_names(layer: nn.Module, label: str) -> None:
+    """Torch pastes the names of layers and tensors into Python source, so it gets only names that can spell no code.
+
+    It lists them through nn.Module's methods and three dictionaries. Neither may be the file's own objects.
+    """
+    attributes = vars(layer)
+    names = list(attributes)
+    for registry in ("_modules", "_parameters", "_buffers"):
+        attributes[registry] = dict(attributes.get(registry, {}))
+        names += attributes[registry]
+    for name in names:
+        if type(name) is not str or not _PLAIN_NAME.fullmatch(name):
+            raise could_run_code(label, f"the name {name!r}")
+        if name in attributes and inspect.isfunction(getattr(nn.Module, name, None)):
+            raise could_run_code(label, f"its own {name} method")
 
 
 def _requested_globals(file: Path | bytes) -> set[str]:
@@ -137,13 +160,14 @@ def _from_users_code(module: str, name: str, code: types.ModuleType | None) -> A
     return vars(sys.modules[module]).get(name) if code and module in sys.modules else None
 
 
-def _without_constructor(kind: type) -> type:
+def _without_constructor(kind: type, instances: list[object]) -> type:
     """A stand-in that gives a blank `kind`. A constructor run with the file's arguments could open other files."""
 
     def blank(_: type, *arguments: object) -> object:
         if arguments:
             raise pickle.UnpicklingError(f"a call to {kind.__name__}")
-        return object.__new__(kind)
+        instances.append(object.__new__(kind))
+        return instances[-1]
 
     return type(kind.__name__, (), {"__new__": blank})
 

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,20 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._serialization import load as load_script_module
 from torch.utils import _pytree as pytree
 
 from armc.errors import InputError
-from armc.frontend.files import blame_input, check_integrity, could_run_code, keeps_state, records
-from armc.frontend.modules import Call, cpu_float32
+from armc.frontend.files import TRUST, blame_input, check_integrity, keeps_state, records
+from armc.frontend.modules import cpu_float32
 from armc.frontend.pickles import load_pickle
 from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
+from armc.frontend.state import Call
 
 aten = torch.ops.aten
-# What runs while the file loads, what reaches the file system, and operators from other libraries.
-_UNSAFE_CODE = re.compile(r"\b(?:__setstate__|save|from_file)\b|\bops\b(?!\.(?:aten|prim)\.)(?:\.\w+)*")
 _READS_VALUES = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default)
 _REMEDY = "Compile the Python model instead, as FILE.py:NAME with --weights."
-_CLASS_PATH = re.compile(r"__torch__(?:\.\w+)*")
 
 
 def is_torchscript(names: set[str]) -> bool:
@@ -32,18 +30,16 @@ def is_torchscript(names: set[str]) -> bool:
 
 
 def load_torchscript(path: Path, trust: bool) -> Found:
+    """The file is a program, of which parts run while it loads. No check of its text can tell what it does."""
+    if not trust:
+        raise InputError(f"{path} is TorchScript, a program that could read and write files. {TRUST}")
     check_integrity(path)
     with zipfile.ZipFile(path) as archive:
-        for entry in archive.infolist():
-            if trust or not entry.filename.lower().endswith(".py"):
-                continue
-            if request := _UNSAFE_CODE.search(_CLASS_PATH.sub("", archive.read(entry).decode())):
-                raise could_run_code(path, request[0])
-        example = _traced_inputs(archive, trust)
-    return Found(torch.jit.load(io.BytesIO(path.read_bytes()), "cpu"), example, example_is_real=False)
+        example = _traced_inputs(archive)
+    return Found(load_script_module(io.BytesIO(path.read_bytes()), "cpu"), example, example_is_real=False)
 
 
-def _traced_inputs(archive: zipfile.ZipFile, trust: bool) -> tuple[object, ...] | None:
+def _traced_inputs(archive: zipfile.ZipFile) -> tuple[object, ...] | None:
     """Inputs like those traced. Under other names, their records are a `torch.save` file with no values in it."""
     entries, renamed = records(archive), io.BytesIO()
     if "traced_inputs.pkl" not in entries:
@@ -52,7 +48,7 @@ def _traced_inputs(archive: zipfile.ZipFile, trust: bool) -> tuple[object, ...] 
         saved.writestr("inputs/version", "3")
         for name in (name for name in entries if name.startswith("traced_inputs")):
             saved.writestr(name.replace("traced_inputs", "inputs/data"), archive.read(entries[name]))
-    inputs = tuple(load_pickle(renamed.getvalue(), trust=trust, device="meta").get("forward", ()))
+    inputs = tuple(load_pickle(renamed.getvalue(), trust=True, device="meta").get("forward", ()))
     return pytree.tree_map_only(torch.Tensor, lambda t: Shape(t.shape, t.dtype).make_example(0), inputs) or None
 
 
