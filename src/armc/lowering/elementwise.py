@@ -9,6 +9,7 @@ from armc.graph.symbol import aten, dtype_of, is_float, scalar_of
 from armc.lowering.context import Context, lowers
 from armc.lowering.movement import MAX_RANK, expanded
 from armc.lowering.view import View
+from armc.tosa.bounds import Bounds
 from armc.tosa.ir import INT32, Encoding, Value
 
 NAMES: dict[object, str] = {
@@ -31,8 +32,10 @@ NAMES: dict[object, str] = {
     aten.bitwise_right_shift.Tensor: "ARITHMETIC_RIGHT_SHIFT",
     aten.div.Tensor_mode: "INTDIV",
 }
-# The U55 adds in one operation if it can scale each operand by a whole number that fits 16 bits.
-_FINE = 1 << 14
+# The U55 adds in one operation if it scales both operands by one whole number of 16 bits, or shifts the coarser one
+# by a fixed count and scales the other. Vela also accepts two different whole numbers, and then drops the larger.
+_EQUAL_FACTOR = 1 << 14
+_COARSE_FACTOR = {torch.int8: 1 << 19, torch.int16: 1 << 14}
 
 
 def _aligned(g: Context, *operands: View) -> tuple[list[Value], View]:
@@ -83,15 +86,20 @@ def _quantized(g: Context, op: str, a: Value, b: Value) -> Value:
     if op not in ("ADD", "SUB") and a.encoding == b.encoding:
         result = g.elementwise(op, g.widen(a), g.widen(b))
     else:
-        # The finer operand's factor is exact and the coarser one's large, so that neither is far off.
-        fine, coarse = sorted(x.encoding.step for x in (a, b))
-        step = max(fine / max(math.floor(_FINE * fine / coarse), 1), coarse / _FINE)
-        result = g.elementwise(
-            op,
-            *(g.widen(x, max(round(x.encoding.step / step), 0)) for x in (a, b)),
-            encoding=Encoding(torch.int32, step),
-        )
+        coarse = max(a.encoding.step, b.encoding.step)
+        ratios = [_ratio(x.encoding.step / coarse, op) for x in (a, b)]
+        factor = _EQUAL_FACTOR if min(ratios) == 1 else _COARSE_FACTOR[a.dtype]
+        operands = (g.widen(x, factor * ratio) for x, ratio in zip((a, b), ratios, strict=True))
+        result = g.elementwise(op, *operands, encoding=Encoding(torch.int32, coarse / factor))
     return result if result.dtype is torch.bool else g.requantize(result, g.out)
+
+
+def _ratio(ratio: float, op: str) -> float:
+    """A comparison takes a near fraction, so that numbers are equal although their scales were rounded."""
+    if op in ("ADD", "SUB"):
+        return 1 if math.isclose(ratio, 1, rel_tol=1e-7) else ratio
+    numerator = max(math.floor(_EQUAL_FACTOR * ratio), 1)
+    return numerator / round(numerator / ratio)
 
 
 @lowers(aten.where.self)
@@ -120,7 +128,8 @@ def cast(g: Context, x: View, dtype: torch.dtype) -> View:
         return g.result(wrapped(g, g.widen(value)), x)
     if out.dtype.is_floating_point:
         return g.result(g.cast(value if value.dtype.is_floating_point else g.widen(value), out.dtype), x)
-    if value.dtype is torch.int32 and out.scale:  # RESCALE is undefined for inputs far beyond its output's range
+    # RESCALE is undefined for inputs that it would take beyond 2**29.
+    if value.dtype is torch.int32 and out.scale and max(map(abs, Bounds()(value))) / out.scale >= 2**29:
         low, high = ((limit - out.zero_point) * out.scale for limit in out.limits)
         value = g.clamp(value, max(low - 1, -(2**31)), min(high + 1, 2**31 - 1))
     return g.result(g.requantize(value, out), x)
@@ -136,5 +145,6 @@ def _truncated(g: Context, x: Value) -> Value:
     fine = g.rescale(x, x.encoding.step * 2**bits, INT32)
     # A whole number is stored up to half a step short of itself, and must not drop to the next one.
     reach = min(math.ceil(x.encoding.step / 2 * 2**bits), (2**bits - 1) // 2)
-    bias = g.elementwise("ADD", g.elementwise("MUL", g.clamp(fine, -1, 0), 1 - 2**bits + 2 * reach), reach)
+    sign = g.elementwise("ARITHMETIC_RIGHT_SHIFT", fine, 31)
+    bias = g.elementwise("ADD", g.elementwise("MUL", sign, 1 - 2**bits + 2 * reach), reach)
     return g.elementwise("ARITHMETIC_RIGHT_SHIFT", g.elementwise("ADD", fine, bias), bits)

@@ -72,12 +72,13 @@ class Builder:
 
     # Elementwise
 
-    def elementwise(self, op: str, *operands: Value | int, encoding: Encoding | None = None) -> Value:
+    def elementwise(self, op: str, *operands: Value | int, encoding: Encoding | None = None, **attrs: Any) -> Value:
         model = next(x for x in reversed(operands) if isinstance(x, Value))
         inputs = [x if isinstance(x, Value) else self.full_like(model, x) for x in operands]
         if op in ("EQUAL", "GREATER", "GREATER_EQUAL"):
             encoding = BOOL
-        attrs = {"shift": scalar(0, torch.int8)} if op == "MUL" else {}
+        if op == "MUL":
+            attrs["shift"] = scalar(0, torch.int8)
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         return self.emit(op, inputs, shape, encoding or model.encoding, **attrs)
 

@@ -1,9 +1,11 @@
 """Applies TOSA passes operator by operator until none applies."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from armc.errors import ArmcError, CannotLowerError
 from armc.registry import Pass, Tally
+from armc.tosa.bounds import Bounds
 from armc.tosa.builder import Builder
 from armc.tosa.ir import Graph, Value
 
@@ -17,7 +19,13 @@ class Rewriter(Builder):
         super().__init__()
         self.graph = graph
         self.readers = graph.readers()
+        self.bounds = Bounds()
         self.seen: dict[object, Value] = {}  # for passes to remember values by, within one sweep
+
+    @cached_property
+    def users(self) -> dict[Value, list[Value]]:
+        """The operators that read each value, when a pass first asks in a sweep."""
+        return self.graph.users()
 
     def private(self, value: Value, *ops: str) -> bool:
         """Whether `value` is one of these operators and has one reader, so that it goes when that reader does."""
@@ -31,6 +39,7 @@ class Rewriter(Builder):
 
     def _sweep(self, passes: Sequence[Pass], tally: Tally) -> bool:
         self.readers, self.seen = self.graph.readers(), {}
+        vars(self).pop("users", None)
         replacements: dict[Value, Value] = {}
         for value in self.graph.operators():
             value.inputs = tuple(replacements.get(operand, operand) for operand in value.inputs)

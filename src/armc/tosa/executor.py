@@ -21,6 +21,7 @@ _PLAIN: dict[str, Kernel] = {
     "BITWISE_OR": torch.bitwise_or,
     "BITWISE_XOR": torch.bitwise_xor,
     "CEIL": torch.ceil,
+    "CLZ": lambda x: (32 - x.double().frexp().exponent).where(x >= 0, 0),
     "COS": torch.cos,
     "EQUAL": torch.eq,
     "ERF": torch.erf,
@@ -57,6 +58,8 @@ def kernel_for(value: Value) -> Kernel:
     match value.op:
         case "CONST":
             return lambda: value.data
+        case "ARITHMETIC_RIGHT_SHIFT" if attrs.get("round"):
+            return lambda x, count: (((2 * x.long() >> count) + 1) >> 1).to(value.dtype)
         case "CONV2D" | "DEPTHWISE_CONV2D":
             return _convolution(value)
         case "RESCALE":

@@ -57,7 +57,6 @@ _ALWAYS = {
     "rounding_mode": ts.RoundingMode.SINGLE_ROUND,
     "input_unsigned": False,
     "output_unsigned": False,
-    "round": False,
 }
 _DTYPES = {
     torch.bool: ts.DType.BOOL,
@@ -118,6 +117,8 @@ def serialize(graph: Graph) -> Serialized:
 def _attribute(value: Value, name: str) -> Any:
     if name in _ALWAYS:
         return _ALWAYS[name]
+    if name == "round":
+        return value.attrs.get(name, False)
     attr = value.attrs[name]
     if name in ("min_val", "max_val"):
         return list(torch.tensor([attr], dtype=value.dtype).numpy().tobytes())

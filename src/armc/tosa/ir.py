@@ -1,7 +1,7 @@
 """The TOSA IR. Every operator has one result, so an operator and its value are one object."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,6 +106,14 @@ class Graph:
     def readers(self) -> Counter[Value]:
         """How often each value is read; being an output counts."""
         return Counter([*(operand for value in self.operators() for operand in value.inputs), *self.outputs])
+
+    def users(self) -> dict[Value, list[Value]]:
+        """The operators that read each value, once for each time that they do."""
+        users = defaultdict(list)
+        for value in self.operators():
+            for operand in value.inputs:
+                users[operand].append(value)
+        return users
 
     def copy(self) -> Graph:
         twins = {x: Value("INPUT", (), x.shape, x.encoding, {}, x.origin) for x in self.inputs}

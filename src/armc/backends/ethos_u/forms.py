@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from armc.backends.ethos_u.passes import int32
 from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH, NpuRewriter
 from armc.backends.ethos_u.passes.stripes import largest_tensor
 from armc.backends.ethos_u.search import affordable_runs
@@ -23,6 +24,8 @@ def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally)
 
     def finished(g: NpuRewriter, counts: Tally) -> Form:
         g.run(passes, counts)
+        if g.is_final and vela.target.family != "u85":
+            g.run([int32.shift_with_rounding, int32.extremes_by_sign, int32.abs_by_sign], counts)
         return g.graph, counts
 
     g, counts = rewriter((graph, tally), reshapes=True, is_final=False)

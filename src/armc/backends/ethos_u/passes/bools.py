@@ -2,6 +2,7 @@
 
 import torch
 
+from armc.backends.ethos_u.passes.int32 import chosen, signed_like_difference
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.ir import Encoding, Value
@@ -27,7 +28,8 @@ def bools_to_integers(g: NpuRewriter, value: Value) -> Value | None:
     if value.is_constant:
         return g.constant(value.data.to(torch.int8))
     if value.op in _TESTS:
-        return _test(g, _difference(g, *value.inputs), _TESTS[value.op](torch.arange(-128, 128), 0))
+        difference = g.rescale(signed_like_difference(g, *value.inputs), 1, _FLAG)
+        return _test(g, difference, _TESTS[value.op](torch.arange(-128, 128), 0))
     if value.op in ("CAST", "LOGICAL_NOT"):
         return _test(g, value.inputs[0], (torch.arange(-128, 128) != 0) ^ (value.op == "LOGICAL_NOT"))
     if value.op.startswith("LOGICAL"):
@@ -42,25 +44,11 @@ def _test(g: NpuRewriter, x: Value, truth: torch.Tensor) -> Value:
     return g.table(x, truth.to(torch.int8), _FLAG)
 
 
-def _difference(g: NpuRewriter, a: Value, b: Value) -> Value:
-    """An 8-bit value with the sign of a - b."""
-    if all(x.op == "RESCALE" and x.inputs[0].dtype is not torch.int32 for x in (a, b)):
-        return g.rescale(g.elementwise("SUB", a, b), 1, _FLAG)
-    # The difference of the halves cannot overflow, and where they are equal the last bits decide.
-    halves = [g.elementwise("ARITHMETIC_RIGHT_SHIFT", x, 1) for x in (a, b)]
-    last_bits = [g.elementwise("SUB", x, g.elementwise("ADD", h, h)) for x, h in zip((a, b), halves, strict=True)]
-    coarse = g.elementwise("MUL", g.clamp(g.elementwise("SUB", *halves), -1, 1), 2)
-    return g.rescale(g.elementwise("ADD", coarse, g.elementwise("SUB", *last_bits)), 1, _FLAG)
-
-
 def _select(g: NpuRewriter, condition: Value, a: Value, b: Value) -> Value:
     """min(a, ceiling) and min(b, the opposite ceiling) are each the chosen value or the lowest one."""
     lowest, highest = a.encoding.limits
     if a.dtype is torch.int32:
-        flags = g.widen(condition)
-        return g.elementwise(
-            "ADD", g.elementwise("MUL", a, flags), g.elementwise("MUL", b, g.elementwise("SUB", 1, flags))
-        )
+        return chosen(g, g.widen(condition), a, b)
     bare = Encoding(a.dtype)
 
     def by_flag(if_set: int, if_clear: int) -> Value:

@@ -3,9 +3,9 @@
 import functools
 import itertools
 
+from armc.backends.ethos_u.passes.int32 import folded, is_not_negative, shifted_down
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import rewrites
-from armc.tosa.executor import kernel_for
 from armc.tosa.ir import INT32, Value
 
 _LEFT, _RIGHT = "LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT"
@@ -16,27 +16,24 @@ def _bits(x: Value) -> int:
     return min(8 * (x.inputs[0] if x.op == "RESCALE" else x).dtype.itemsize, 31)
 
 
-def _folded(g: NpuRewriter, x: Value) -> Value:
-    """A widened constant as a plain one."""
-    return g.constant(kernel_for(x)(x.inputs[0].data)) if x.op == "RESCALE" and x.inputs[0].is_constant else x
-
-
 @rewrites("npu", "INTDIV")
 def long_division(g: NpuRewriter, value: Value) -> Value:
     """INTDIV -> one shift and subtraction for each bit of the quotient"""
     op = functools.partial(g.elementwise, encoding=INT32)
-    x, y = (_folded(g, operand) for operand in value.inputs)
-    signs = [g.clamp(operand, -1, 1) for operand in (x, y)]
+    x, y = (folded(g, operand) for operand in value.inputs)
+    signs = [op("SUB", op("MUL", is_not_negative(g, operand), 2), 1) for operand in (x, y)]
     dividend, divisor = (op("MUL", v, op("MUL", sign, -1)) for v, sign in zip((x, y), signs, strict=True))
     # Both are now negative, where -2**31 fits too. The quotient is 1 + (|x| - |y|) // |y|, or 0 if that is negative.
     rest = op("SUB", divisor, dividend)
-    quotient, bits = op("ADD", g.clamp(rest, -1, 0), 1), _bits(x)
+    quotient, bits = is_not_negative(g, rest), _bits(x)
+    rest = op("MUL", rest, quotient)
     if y.is_constant and y.size == 1 and (size := abs(int(y.data))) > 1:  # a product leaves only two bits to find
-        estimate = op("MAXIMUM", op("SUB", g.rescale(rest, 1 / size, INT32), 2), 0)
+        estimate = op("SUB", g.rescale(rest, 1 / size, INT32), 2)
+        estimate = op("MUL", estimate, is_not_negative(g, estimate))
         quotient, rest, bits = op("ADD", quotient, estimate), op("ADD", rest, op("MUL", estimate, divisor)), 2
     for bit in reversed(range(bits)):
-        surplus = op("ADD", op(_RIGHT, op("MAXIMUM", rest, 0), bit), op("ADD", divisor, 1))
-        digit = op("MUL", g.clamp(surplus, 0, 1), 1 << bit)
+        surplus = op("ADD", shifted_down(g, rest, g.full_like(rest, bit)), divisor)
+        digit = op("MUL", is_not_negative(g, surplus), 1 << bit)
         quotient, rest = op("ADD", quotient, digit), op("ADD", rest, op("MUL", digit, divisor))
     return g.relabel(op("MUL", quotient, op("MUL", *signs)), value.encoding)
 
@@ -45,7 +42,7 @@ def long_division(g: NpuRewriter, value: Value) -> Value:
 def bitwise_by_fields(g: NpuRewriter, value: Value) -> Value:
     """bitwise operators -> a sum over the bits, or over the runs of equal bits of a constant"""
     op = functools.partial(g.elementwise, encoding=INT32)
-    x, y = sorted((_folded(g, operand) for operand in value.inputs), key=lambda operand: operand.is_constant)
+    x, y = sorted((folded(g, operand) for operand in value.inputs), key=lambda operand: operand.is_constant)
     cuts = list(range(max(_bits(x), _bits(y)) + 1))
     if y.is_constant:
         cuts = [0, *(bit for bit in range(1, 32) if ((y.data >> bit ^ y.data >> bit - 1) & 1).any())]

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import torch
 
 from armc.backends.ethos_u.vela import Compiled, Vela, VelaError
+from armc.registry import Pass, rewrites
 from armc.tosa.driver import Rewriter
 from armc.tosa.flatbuffer import serialize
 from armc.tosa.ir import Graph, Value
@@ -18,6 +19,11 @@ WHOLE_GRAPH = "GRAPH"  # in place of an operator: the pass gets a size in bytes,
 
 _FLASH_CYCLES = 0.25  # what a byte of flash counts for
 _MIN_GAIN = 0.95
+
+
+def repairs(*operators: str) -> Callable[[Callable[..., Value | None]], Pass]:
+    """Declare a pass that a right stream needs. It runs under every profile, and no profile names it."""
+    return rewrites("npu", *operators)
 
 
 class NpuRewriter(Rewriter):

@@ -126,10 +126,7 @@ def _compute(g: NpuRewriter, value: Value, inputs: list[Value], rows: Rows, give
 
 def _transient(graph: Graph, limit: int) -> set[Value]:
     """The values that exist only in stripes: those too large to keep, and those that Vela fuses into their readers."""
-    readers: dict[Value, list[Value]] = {}
-    for value in graph.operators():
-        for x in value.inputs:
-            readers.setdefault(x, []).append(value)
+    readers = graph.users()
     transient: set[Value] = set()
     from_large: set[Value] = set()
     for value in graph.operators():
