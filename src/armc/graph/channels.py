@@ -1,10 +1,11 @@
 """Residual streams: tensors that are sums of layers' results, so that those layers can apply a matrix to them all."""
 
+import hashlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from armc.graph.formulas import lookup
 from armc.graph.primitives import POINTWISE, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis, is_depthwise
@@ -14,6 +15,20 @@ Stream = dict[Any, int]  # each tensor, and the axis of its channels
 Operands = Iterator[tuple[Node, int | None]]
 
 _ALONG_ONE_AXIS = (aten.slice.Tensor, aten.cat.default, aten.index_select.default)
+
+
+def weight_users(graph: Graph) -> list[list[Node]]:
+    """The nodes that apply each weight tensor; the steps of a recurrent layer share one."""
+    users: dict[object, list[Node]] = {}
+    for node in (node for node in graph.nodes if node.target in WEIGHTED):
+        weight = node.args[1].meta["val"].contiguous()
+        users.setdefault((hashlib.sha1(weight.numpy()).digest(), weight.shape, node.args[6:]), []).append(node)
+    return list(users.values())
+
+
+def shared_layers(graph: Graph) -> set[Node]:
+    """The layers whose weights another layer applies too, and which therefore cannot be changed alone."""
+    return {node for users in weight_users(graph) if len(users) > 1 for node in users}
 
 
 def mixes_channels(node: Any, axis: int) -> bool:

@@ -16,10 +16,10 @@ from armc.frontend.models import Model
 from armc.graph.evaluation import evaluate
 from armc.graph.network import Network
 from armc.graph.symbol import as_module
+from armc.measure.calibration import Sample, calibration_for
+from armc.measure.hardware import Hardware
 from armc.pipeline.checks import check_rewrites
 from armc.pipeline.settings import Settings
-from armc.quantize.calibration import Sample, calibration_for
-from armc.quantize.hardware import Hardware
 from armc.quantize.headroom import add_headroom
 from armc.quantize.plan import Wishes
 from armc.quantize.points import point
@@ -29,10 +29,6 @@ from armc.quantize.synthesis import Source, made_up_samples
 from armc.registry import Tally
 
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
-# These take the samples for all that the model will see.
-_NEED_REAL_DATA = ("clip-ranges", "coarsen-weights", "equalize-channels", "split-by-range")
-# Training would fill the zeros in again, and a checkpoint must fit a graph that was prepared without data.
-_NOT_TRAINABLE = ("prune-weights", "balance-concatenations", "split-by-range")
 _HEADROOM = {"synthetic": 1.0, "random": 0.5}
 
 
@@ -74,9 +70,9 @@ class Route:
     def quantize(self, wishes: Wishes, tally: Tally, for_training: bool) -> Quantized:
         passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
         if self.data != "calibration":
-            passes = [rule for rule in passes if rule.name not in _NEED_REAL_DATA]
+            passes = [rule for rule in passes if "real data" not in rule.needs]
         if for_training:
-            passes = [rule for rule in passes if rule.name not in _NOT_TRAINABLE]
+            passes = [rule for rule in passes if "no training" not in rule.needs]
         method = self.own.quantize if self.own else partial(quantize, self.graph)
         quantized = method(self.calibration, hardware, wishes, passes, tally)
         if self.data in _HEADROOM:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from armc.quantize.sensitivity import parts_of
+from armc.measure.sensitivity import parts_of
 from armc.report.verification import OutputScore, Score
 
 

@@ -5,17 +5,18 @@ import math
 from torch.fx import Node
 
 from armc.graph.primitives import WEIGHTED
-from armc.quantize.plan import Plan, noise_of
+from armc.measure.score import noise_of
+from armc.quantize.plan import Plan
 from armc.quantize.precision import Widener
 from armc.quantize.weights import Allocation
-from armc.registry import rewrites
+from armc.registry import policy
 
 _DB = 10 / math.log(10)
 _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
 _BIT_WORTH_SAVING = 0.05  # the share of the cost that one bit of every weight takes
 
 
-@rewrites("quantize")
+@policy(needs=("real data",))
 def clip_ranges(plan: Plan) -> list[Node]:
     """the range between the extremes -> the range with the least error where the tensor is read"""
     plan.clips = True
@@ -23,7 +24,7 @@ def clip_ranges(plan: Plan) -> list[Node]:
     return [group.members[0] for group in plan.groups if group not in plan.wide]
 
 
-@rewrites("quantize")
+@policy(needs=("free weights",))
 def compensate_rounding(plan: Plan) -> list[Node]:
     """weights rounded to nearest -> each one's error made up by later weights and the bias"""
     plan.compensates = True
@@ -31,7 +32,7 @@ def compensate_rounding(plan: Plan) -> list[Node]:
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]
 
 
-@rewrites("quantize")
+@policy()
 def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7) -> list[Node]:
     """the 8-bit tensors that cause most of the error -> 16 bits, where that is worth its cycles
 
@@ -67,14 +68,14 @@ def widen_tensors(plan: Plan, *, ample: float = 32.0, price: float = 0.07, margi
     return [group.members[0] for group in plan.groups if group in plan.wide - before]
 
 
-@rewrites("quantize")
+@policy(needs=("real data", "free weights"))
 def coarsen_weights(plan: Plan) -> list[Node]:
     """8-bit weights -> coarser steps, which Vela compresses further, as far as the allowed noise goes"""
     plan.coarsens = True
     return [node for node in plan.graph.nodes if node.target in WEIGHTED]
 
 
-@rewrites("quantize")
+@policy(needs=("free weights", "no training"))
 def prune_weights(plan: Plan) -> list[Node]:
     """dense weights -> two zeros in every four input channels, which halves a U85's cycles, if the noise allows"""
     plan.prunes = True

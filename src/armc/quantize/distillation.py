@@ -11,8 +11,8 @@ from torch.fx import Graph
 from armc.graph.evaluation import evaluate
 from armc.graph.primitives import HUGE, WEIGHTED
 from armc.graph.symbol import is_float, outputs_of
-from armc.quantize.calibration import Calibration
-from armc.quantize.sensitivity import error_weights
+from armc.measure.calibration import Calibration
+from armc.measure.sensitivity import error_weights
 from armc.quantize.trainable import Trainable
 
 _WEIGHT_RATE = 0.05  # of a rounding step

@@ -8,8 +8,8 @@ from torch.fx import Graph
 
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten
+from armc.measure.hardware import elements
 from armc.quantize.groups import find_groups
-from armc.quantize.hardware import elements
 
 _SMALL = 2048  # elements, up to which a tensor gets all of the headroom
 

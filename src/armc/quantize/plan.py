@@ -1,7 +1,6 @@
 """The choices of post-training quantization, and the measurements that they rest on."""
 
 import fnmatch
-import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,16 +12,18 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.errors import InputError
+from armc.graph.channels import weight_users
 from armc.graph.evaluation import evaluate
 from armc.graph.formulas import formula_of, is_continuous
 from armc.graph.primitives import HUGE, WEIGHTED, is_square
 from armc.graph.symbol import aten, is_constant, is_float, origin_of, scalar_of, shape_of, sole_user
-from armc.quantize.calibration import Calibration
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
+from armc.measure.score import noise_of
+from armc.measure.sensitivity import Sensitivity, error_weights, probe, results_of
 from armc.quantize.groups import Group, find_groups
-from armc.quantize.hardware import Hardware
 from armc.quantize.ranges import Histogram, Range, clipped_range, encoding_for, observed_range
 from armc.quantize.rounding import Layer
-from armc.quantize.sensitivity import Sensitivity, error_weights, probe, results_of
 from armc.tosa.ir import Encoding
 
 
@@ -37,10 +38,6 @@ class Wishes:
     coarseness: float | None = None
 
 
-def noise_of(sqnr: float) -> float:
-    return 10 ** (-sqnr / 10)
-
-
 @dataclass
 class Observations:
     histograms: dict[Node, Histogram]
@@ -53,22 +50,16 @@ class Plan:
 
     def __init__(self, graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes) -> None:
         self.graph, self.calibration, self.hardware, self.wishes = graph, calibration, hardware, wishes
-        self.regroup()
         self.clips = False
         self.compensates = False
         self.coarsens = False
         self.prunes = False
         self.allowed_noise = noise_of(32 if wishes.min_sqnr is None else wishes.min_sqnr)
-
-    def regroup(self) -> None:
-        """Call this after changing the graph's operators. It undoes any widening."""
-        for name in ("weight_users", "shared_layers"):
-            self.__dict__.pop(name, None)
+        self.weight_users = weight_users(graph)
         self.group_of = find_groups(self.graph, self.calibration.pairs, self.weight_users)
         self.groups = list(dict.fromkeys(self.group_of.values()))
         self.fixed = self._fixed_widths()
         self.wide = {group for group in self.groups if self.fixed.get(group, _is_inside_a_norm(group))}
-        self.forget(values=True)
 
     def _fixed_widths(self) -> dict[Group, bool]:
         wishes, fixed = self.wishes, {}
@@ -90,24 +81,10 @@ class Plan:
             fixed |= {self.group_of[x]: False for node in products for x in node.all_input_nodes if x in self.group_of}
         return fixed
 
-    def forget(self, values: bool = False) -> None:
-        """Call this after changing how tensors are rounded, or the `values` that the graph computes."""
-        for name in ("sensitivity", "_noises", *["observed"] * values):
+    def forget(self) -> None:
+        """Call this after changing how tensors are rounded."""
+        for name in ("sensitivity", "_noises"):
             self.__dict__.pop(name, None)
-
-    @cached_property
-    def weight_users(self) -> list[list[Node]]:
-        """The nodes that apply each weight tensor; the steps of a recurrent layer share one."""
-        users: dict[object, list[Node]] = {}
-        for node in (node for node in self.graph.nodes if node.target in WEIGHTED):
-            weight = node.args[1].meta["val"].contiguous()
-            users.setdefault((hashlib.sha1(weight.numpy()).digest(), weight.shape, node.args[6:]), []).append(node)
-        return list(users.values())
-
-    @cached_property
-    def shared_layers(self) -> set[Node]:
-        """The layers whose weights another layer applies too, and which therefore cannot be changed alone."""
-        return {node for users in self.weight_users if len(users) > 1 for node in users}
 
     @cached_property
     def observed(self) -> Observations:

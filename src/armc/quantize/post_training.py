@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 from armc.errors import InputError
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten, copy_graph, is_constant, is_float, origin_of
-from armc.quantize.calibration import Calibration
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
 from armc.quantize.choices import prune_weights
-from armc.quantize.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
 from armc.quantize.ranges import encoding_for
 from armc.quantize.weights import Allocation, Rounded, measured_noise
@@ -36,8 +36,12 @@ class Quantized:
 def quantize(
     graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
 ) -> Quantized:
-    plan = Plan(copy_graph(graph), calibration, hardware, wishes)
-    for rule in passes:
+    graph = copy_graph(graph)
+    for rule in (rule for rule in passes if rule.kind == "transform"):
+        for node in rule.function(graph, calibration, hardware, **rule.options):
+            tally.record(rule, origin_of(node))
+    plan = Plan(graph, calibration, hardware, wishes)
+    for rule in (rule for rule in passes if rule.kind != "transform"):
         for node in rule.function(plan, **rule.options):
             tally.record(rule, origin_of(node))
     if unknown := set(wishes.wide_tensors or ()) - {group.name for group in plan.groups}:

@@ -8,8 +8,8 @@ from torch.fx import Node
 from armc.graph.formulas import formula_of
 from armc.graph.primitives import ARITHMETIC, VIEWS
 from armc.graph.symbol import aten, is_constant
+from armc.measure.hardware import elements
 from armc.quantize.groups import Group
-from armc.quantize.hardware import elements
 from armc.quantize.plan import Plan
 
 _SRAM_WORTH = 0.3  # halving the SRAM counts as much as this power of halving the cycles

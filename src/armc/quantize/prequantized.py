@@ -14,16 +14,14 @@ from armc.graph.formulas import formula_of
 from armc.graph.network import Network
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
-from armc.quantize.calibration import Calibration
-from armc.quantize.hardware import Hardware
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
 from armc.quantize.plan import Plan, Wishes
 from armc.quantize.points import stored_grid, with_given, without_points
 from armc.quantize.post_training import Quantized, quantize
 from armc.quantize.pt2e import OPS
 from armc.registry import Pass, Tally
 from armc.tosa.ir import Encoding
-
-_LEAVE_WEIGHTS_ALONE = ("clip-ranges", "widen-tensors")
 
 
 def is_quantized(program: ExportedProgram) -> bool:
@@ -60,7 +58,7 @@ class OwnScales:
         tables = [node for node in self.graph.nodes if formula_of(node)]
         # A 16-bit table is cheaper if its input is known to stay away from a pole.
         if free or any(node.args[0].meta["given"].dtype is torch.int16 for node in tables):
-            kept = [rule for rule in passes if rule.name in _LEAVE_WEIGHTS_ALONE]
+            kept = [rule for rule in passes if "free weights" not in rule.needs]
             passes = [Pass("keep-widths", "quantize", (), _keep_widths), *kept]
             calibrated = quantize(self.graph, calibration, hardware, replace(wishes, coarseness=None), passes, tally)
             metas = {node.name: node.meta for node in calibrated.graph.nodes}

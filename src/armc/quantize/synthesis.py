@@ -13,7 +13,7 @@ from torch.fx import Graph
 from armc.graph.driver import erase_unused
 from armc.graph.evaluation import evaluate
 from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, shape_of
-from armc.quantize.calibration import Sample
+from armc.measure.calibration import Sample
 
 Source = Literal["calibration", "synthetic", "random", "none"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.evaluation import evaluate
-from armc.quantize.hardware import elements
+from armc.measure.hardware import elements
 from armc.quantize.plan import Plan
 from armc.quantize.rounding import Layer
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from armc.graph.channels import mixes_channels, stream_of, transform
+from armc.graph.channels import mixes_channels, shared_layers, stream_of, transform
 from armc.graph.primitives import WEIGHTED, is_square
 from armc.graph.symbol import aten, shape_of
-from armc.quantize.plan import Plan
-from armc.registry import rewrites
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
+from armc.registry import transforms
 
 _LAYERS_PER_GAIN = 16  # a gain has to become a whole layer, which only a long stream makes up for
 
@@ -40,23 +41,23 @@ def _rotation(size: int) -> Tensor:
     return (signs * (torch.outer(halves, halves) * math.pi / size).cos() * math.sqrt(2 / size)).float()
 
 
-@rewrites("quantize")
-def rotate_streams(plan: Plan) -> list[Node]:
+@transforms(needs=("free weights",))
+def rotate_streams(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """a residual stream that only RMS norms and layers read -> the same rotated, by those layers' weights"""
     seen: set[Node] = set()
     changed: list[Node] = []
-    for node in plan.graph.nodes:
+    shared = shared_layers(graph)
+    for node in graph.nodes:
         if (axis := _length_axis(node)) is None or node.args[0] in seen:
             continue
         stream = stream_of(node.args[0], axis, _readers) or {}
         seen.update(stream)
         layers: list[Any] = [u for x, place in stream.items() for u in _readers(x, place) if u.target in WEIGHTED]
         gains = [layer for layer in layers if layer.args[6:] > (1,)]
-        if stream and not plan.shared_layers & {*stream, *layers} and len(gains) <= len(layers) // _LAYERS_PER_GAIN:
+        if stream and not shared & {*stream, *layers} and len(gains) <= len(layers) // _LAYERS_PER_GAIN:
             for gain in gains:
                 gain.args[1].meta["val"] = gain.args[1].meta["val"].flatten().diag()[..., None, None]
                 gain.update_arg(6, 1)
             transform(stream, _rotation(shape_of(node)[axis]).__rmatmul__, layers)
             changed += layers
-    plan.forget(values=True)
     return changed

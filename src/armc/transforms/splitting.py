@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from armc.graph.channels import channelwise_operands, mixes_channels, stream_of, transform
+from armc.graph.channels import channelwise_operands, mixes_channels, shared_layers, stream_of, transform
 from armc.graph.driver import erase_unused
 from armc.graph.formulas import is_homogeneous, lookup
 from armc.graph.primitives import WEIGHTED, channel_axis, is_depthwise
 from armc.graph.symbol import arguments, aten, call_like, node_of, origin_of, shape_of, sole_user
-from armc.quantize.hardware import elements
-from armc.quantize.plan import Plan, noise_of
-from armc.quantize.sensitivity import probe
-from armc.registry import rewrites
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware, elements
+from armc.measure.score import noise_of
+from armc.measure.sensitivity import probe
+from armc.registry import transforms
 
 _SAMPLES = 8
 _BRICK = 16  # channels, which the NPU computes and stores together
@@ -44,7 +45,7 @@ def _readers(x: Node, axis: int) -> list[Any]:
     return [user for user in x.users if mixes_channels(user, axis)]
 
 
-def _measure(plan: Plan, axes: dict[Node, int]) -> dict[Node, Tensor]:
+def _measure(graph: Graph, calibration: Calibration, axes: dict[Node, int]) -> dict[Node, Tensor]:
     """For each channel, its peak, the output noise that errors of variance 1 in it cause, and its energy."""
     found = {node: torch.zeros(3, shape_of(node)[axis]) for node, axis in axes.items()}
 
@@ -54,8 +55,8 @@ def _measure(plan: Plan, axes: dict[Node, int]) -> dict[Node, Tensor]:
         found[node][1].add_(gradient.square().sum(others))
         found[node][2].add_(x.square().sum(others))
 
-    samples = plan.calibration.spread(_SAMPLES)
-    probe(plan.graph, plan.calibration.batches(plan.graph, samples), len(samples), axes, record)
+    samples = calibration.spread(_SAMPLES)
+    probe(graph, calibration.batches(graph, samples), len(samples), axes, record)
     return found
 
 
@@ -106,17 +107,18 @@ def _split(chain: list[Any], sizes: list[int]) -> None:
     erase_unused([last])
 
 
-@rewrites("quantize")
-def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
+@transforms(needs=("real data", "free weights", "no training"))
+def split_by_range(graph: Graph, calibration: Calibration, hardware: Hardware, *, worth: float = 45.0) -> list[Node]:
     """layer, table, with channels of unequal range -> the channels sorted and cut into parts, each with its own table
 
     Each further part must remove noise of at least `worth` dB below the output.
     """
     # The parts are written into one tensor for free, and cost far less than 16 bits for the whole.
-    layers = [node for node in plan.graph.nodes if node.target in WEIGHTED and mixes_channels(node, channel_axis(node))]
+    layers = [node for node in graph.nodes if node.target in WEIGHTED and mixes_channels(node, channel_axis(node))]
     chains = [chain for chain in map(_chain, layers) if chain and elements(chain[-1]) >= 2 * _SMALLEST_PART]
     axes = {node: channel_axis(chain[0]) for chain in chains for node in chain if _is_table(node)}
-    measured, changed = _measure(plan, axes) if axes else {}, []
+    measured, changed = _measure(graph, calibration, axes) if axes else {}, []
+    shared = shared_layers(graph)
     for chain in chains:
         axis, tables = channel_axis(chain[0]), torch.stack([measured[node] for node in chain if node in measured])
         brick = _BRICK if tables.shape[2] > 2 * _BRICK else _BRICK // 2
@@ -125,13 +127,11 @@ def split_by_range(plan: Plan, *, worth: float = 45.0) -> list[Node]:
         cost, before, parts = min((_partition(tables, x, unit, noise_of(worth)) for x in orders), key=lambda p: p[0])
         stream = stream_of(chain[0], axis, _readers, channelwise_operands) if cost * _LEAST_GAIN < before else None
         readers = [reader for member in (stream or {}).items() for reader in _readers(*member)]
-        if not stream or not readers or plan.shared_layers & {*stream, *readers}:
+        if not stream or not readers or shared & {*stream, *readers}:
             continue
         # A transformer's loud channels have weights of ordinary size, and evening them out would only move the noise.
         if cost * _WEIGHT_SHARE * _weight_loss(max(readers, key=elements), tables[-1], parts) < before:
             transform(stream, partial(torch.index_select, dim=-1, index=torch.cat(parts)), readers)
             _split(chain, list(map(len, parts)))
             changed.append(chain[0])
-    if changed:
-        plan.regroup()
     return changed

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from armc.graph.channels import shared_layers
 from armc.graph.evaluation import evaluate
 from armc.graph.formulas import formula_of, is_homogeneous, lookup, times
 from armc.graph.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis
 from armc.graph.symbol import aten, is_float, shape_of, sole_user
-from armc.quantize.plan import Plan
-from armc.registry import rewrites
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
+from armc.registry import transforms
 
 _SAMPLES = 32
 
@@ -22,12 +24,12 @@ _SAMPLES = 32
 class Channels:
     """Follows each channel that a layer writes through the operators that commute with a positive factor."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.parents = [0]  # a union-find over channels, in which 0 is the class of those that must stay as they are
         self.tracks: dict[Node, tuple[int, np.ndarray]] = {}  # a tensor's channel axis, and the channel at each index
         self.tables: list[Any] = []
-        self.shared = plan.shared_layers
-        for node in plan.graph.nodes:
+        self.shared = shared_layers(graph)
+        for node in graph.nodes:
             tracked = [x for x in node.all_input_nodes if x in self.tracks]
             followed = self._follow(node, tracked) if is_float(node) else []
             for x in tracked:
@@ -110,10 +112,10 @@ def _bounds(peaks: Tensor) -> Tensor:
     return growth * highest + 2 * surprise + highest.max() / 64
 
 
-@rewrites("quantize")
-def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
+@transforms(needs=("real data", "free weights"))
+def equalize_channels(graph: Graph, calibration: Calibration, hardware: Hardware, *, most: float = 32.0) -> list[Node]:
     """channels of unequal range -> equal ones, with the factors folded into the neighbouring weights"""
-    channels = Channels(plan)
+    channels = Channels(graph)
     roots = np.array([channels.root(channel) for channel in range(len(channels.parents))])
     tracks = {node: (axis, torch.from_numpy(roots[indices])) for node, (axis, indices) in channels.tracks.items()}
     tracks = {node: track for node, track in tracks.items() if track[1].any()}
@@ -125,9 +127,9 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
             rows = batch.movedim(tracks[node][0] + 1, -1).reshape(len(batch), -1, len(tracks[node][1]))
             peaks[node].append(rows.amax(1).maximum(-rows.amin(1)).nan_to_num(0, 0))
 
-    samples = plan.calibration.spread(_SAMPLES)
-    for batch in plan.calibration.batches(plan.graph, samples if tracks else []):
-        evaluate(plan.graph, batch, observe)
+    samples = calibration.spread(_SAMPLES)
+    for batch in calibration.batches(graph, samples if tracks else []):
+        evaluate(graph, batch, observe)
     factors = torch.full([len(roots)], most)
     for node, batches in peaks.items():
         seen, (classes, places) = torch.cat(batches), tracks[node][1].unique(return_inverse=True)
@@ -139,7 +141,7 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
     for node in changed:
         node.update_arg(1, times(node.args[1], factors[tracks[node][1][0]].item()))
     for node in (
-        node for node in plan.graph.nodes if node.target in WEIGHTED and (node in tracks or node.args[0] in tracks)
+        node for node in graph.nodes if node.target in WEIGHTED and (node in tracks or node.args[0] in tracks)
     ):
         weight, bias = (x.meta["val"] for x in node.args[1:3])
         tail = [1] * (weight.dim() - 2)
@@ -151,5 +153,4 @@ def equalize_channels(plan: Plan, *, most: float = 32.0) -> list[Node]:
             weight, bias = weight * factors[tracks[node][1]].reshape(-1, 1, *tail), bias * factors[tracks[node][1]]
             changed.append(node)
         node.args[1].meta["val"], node.args[2].meta["val"] = weight, bias
-    plan.forget(values=True)
     return changed

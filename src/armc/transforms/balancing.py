@@ -4,26 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from armc.graph.channels import mixes_channels
+from armc.graph.channels import mixes_channels, weight_users
 from armc.graph.driver import erase_unused
 from armc.graph.evaluation import evaluate
 from armc.graph.primitives import HUGE
 from armc.graph.symbol import aten, call, call_like, is_constant, node_of, origin_of, shape_of, sole_user, tensor_of
-from armc.quantize.plan import Plan
-from armc.registry import rewrites
+from armc.measure.calibration import Calibration
+from armc.measure.hardware import Hardware
+from armc.registry import transforms
 
 _SAMPLES = 8
 _MOST = 32.0  # a piece that is all but silent on the samples may not be on other data
 
 
-def _families(plan: Plan) -> list[list[Any]]:
+def _families(graph: Graph) -> list[list[Any]]:
     """The concatenations that feed only weights. Those that feed the same ones, at each time step, go together."""
-    sharing = {node: users for users in plan.weight_users for node in users}
+    sharing = {node: users for users in weight_users(graph) for node in users}
     families: list[list[Any]] = []
     seen: set[Node] = set()
-    for node in plan.graph.find_nodes(op="call_function", target=aten.cat.default):
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         family = [] if node in seen else [node]
         for member in family:
             others = dict.fromkeys(layer.args[0] for user in member.users for layer in sharing.get(user, ()))
@@ -65,19 +66,21 @@ def _scale(joined: Any, factors: Tensor) -> None:
             new.meta.setdefault("origin", origin_of(joined))
 
 
-@rewrites("quantize")
-def balance_concatenations(plan: Plan, *, ratio: float = 1.8) -> list[Node]:
+@transforms(needs=("free weights", "no training"))
+def balance_concatenations(
+    graph: Graph, calibration: Calibration, hardware: Hardware, *, ratio: float = 1.8
+) -> list[Node]:
     """conv(cat(a, b)) with ranges more than `ratio` apart -> conv(cat(a * k, b * l)), with the weights divided"""
     # A factor is free: it becomes part of the piece's own scale, or of the copy that CONCAT makes of it.
-    families = _families(plan)
+    families = _families(graph)
     peaks = {piece: 0.0 for family in families for node in family for piece in node.args[0]}
 
     def observe(node: Node, batch: Tensor) -> None:
         if node in peaks:
             peaks[node] = max(peaks[node], batch.abs().max().item())
 
-    for batch in plan.calibration.batches(plan.graph, plan.calibration.spread(_SAMPLES) if families else []):
-        evaluate(plan.graph, batch, observe)
+    for batch in calibration.batches(graph, calibration.spread(_SAMPLES) if families else []):
+        evaluate(graph, batch, observe)
     changed = []
     for family in families:
         reached = torch.tensor([[peaks[piece] for piece in node.args[0]] for node in family]).amax(0)
@@ -86,7 +89,5 @@ def balance_concatenations(plan: Plan, *, ratio: float = 1.8) -> list[Node]:
             for node in family:
                 _scale(node, factors)
             changed += family
-    if changed:
-        erase_unused(plan.graph.nodes)
-        plan.regroup()
+    erase_unused(graph.nodes)
     return changed

@@ -1,0 +1,5 @@
+"""The measure of error."""
+
+
+def noise_of(sqnr: float) -> float:
+    return 10 ** (-sqnr / 10)

@@ -1,0 +1,1 @@
+"""Changes to the whole float graph that keep its function and make it easier to quantize."""
