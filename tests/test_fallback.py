@@ -147,11 +147,11 @@ def test_a_model_that_needs_no_fallback_gives_the_same_bytes():
 
 def test_operators_without_a_kernel_are_all_refused():
     model = Net(
-        lambda net, x: net.b(ranked(net.a(x)).flatten().sort().values.view(SHAPE)).flatten().kthvalue(99).values
+        lambda net, x: net.b(ranked(net.a(x)).cummax(1).values).flatten().kthvalue(99).values
     )
     with pytest.raises(armc.UnsupportedError, match="no kernel") as refused:
         compiled(model)
-    assert [refusal.origin.operator for refusal in refused.value.refusals] == ["sort", "kthvalue"]
+    assert [refusal.origin.operator for refusal in refused.value.refusals] == ["cummax", "kthvalue"]
     assert all(refusal.origin.source.startswith("test_fallback.py:") for refusal in refused.value.refusals)
 
 
@@ -194,7 +194,7 @@ ARGUMENT_KINDS = {
 def test_kernel_calls_survive_the_container(function):
     x = samples()[0]
     network = import_program(torch.export.export(Net(lambda net, x: function(x)), (x,)), ["x"])
-    (part,) = partition(network, ["x"], set(network.graph.nodes))
+    (part,) = partition(network, set(network.graph.nodes))
     program = pte.read(pte.write(kernel_program(part, {part.inputs["x"]: x}))).methods[0].program
     torch.testing.assert_close(torch.from_numpy(HostMethod(program)([x.numpy()])[0]), function(x))
 

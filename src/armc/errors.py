@@ -1,7 +1,7 @@
 """The errors that armc reports without a traceback, each with its exit code."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class ArmcError(Exception):
@@ -23,6 +23,7 @@ class Origin:
     module: str = ""  # the path of the innermost module, "" for the root
     operator: str = ""
     source: str = ""  # file:line
+    node: str = field(default="", compare=False, repr=False)  # of the imported graph, for CPU fallback
 
     @property
     def layer(self) -> str:
@@ -46,6 +47,7 @@ class UnsupportedError(ArmcError):
 
     def __init__(self, target: str, refusals: Sequence[Refusal]) -> None:
         self.target, self.refusals = target, list(dict.fromkeys(refusals))
+        self.nodes = {refusal.origin.node for refusal in refusals}
         super().__init__("\n".join([f"{target} cannot run this model:", *(f"  {r}" for r in self.refusals)]))
 
 

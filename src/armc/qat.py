@@ -19,12 +19,15 @@ from armc.frontend.images import ImageOptions
 from armc.frontend.models import Model, from_module
 from armc.frontend.modules import copy_for_inference, export
 from armc.graph.formulas import lookup
+from armc.graph.network import import_program
 from armc.graph.symbol import is_constant, is_float, node_of
+from armc.pipeline.pieces import check_support
 from armc.pipeline.profile import load_profile
-from armc.pipeline.routes import QAT_FORMAT_KEY
+from armc.pipeline.rewriting import rewrite
+from armc.pipeline.routes import QAT_FORMAT_KEY, Route
 from armc.pipeline.settings import Settings
 from armc.pipeline.signature import Signature
-from armc.pipeline.stages import Compilation, open_compilation
+from armc.pipeline.stages import open_backend, open_network
 from armc.quantize.prequantized import is_quantized
 from armc.quantize.trainable import Trainable
 from armc.registry import Tally
@@ -55,14 +58,16 @@ def prepare_qat(
         raise InputError("The model is already quantized. Give the float model, then load a saved state_dict.")
     like = [(tuple(x.shape), x.dtype) for x in loaded.example]
     samples = None if calibration is None else samples_from(calibration, like, loaded.input_names, ImageOptions())
-    with open_compilation(_shaken(loaded, seed=0), settings) as compilation:
-        compilation.check_support()
-        route = compilation.route(samples)
-        graph = route.quantize(route.wishes, Tally(), for_training=True).graph
-    twin = Compilation(_shaken(loaded, seed=1), settings, None).network.graph
-    trainable = Trainable(graph, _learned(graph, compilation.network.graph, twin), route.calibration.pairs)
+    network, data, _ = open_network(_shaken(loaded, seed=0), samples, settings)
+    rewritten = rewrite(network, settings)
+    with open_backend(chosen) as backend:
+        check_support(rewritten, backend)
+    route = Route(rewritten.network, data, settings)
+    graph = route.quantize(route.wishes, Tally(), for_training=True).graph
+    twin = rewrite(import_program(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
+    trainable = Trainable(graph, _learned(graph, rewritten.network.graph, twin), network.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None
-    return QatModule(trainable.module, loaded, list(compilation.network.state.values()), original)
+    return QatModule(trainable.module, loaded, list(network.state.values()), original)
 
 
 def _shaken(model: Model, seed: int) -> Model:

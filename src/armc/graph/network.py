@@ -2,10 +2,10 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,9 +19,10 @@ from torch.utils._pytree import tree_leaves
 
 from armc.errors import CannotLowerError, Origin, Refusal, UnsupportedError
 from armc.graph.driver import erase_unused
-from armc.graph.symbol import Symbol, aten, call, node_of, out_of_place, placeholder
+from armc.graph.symbol import Symbol, aten, call, node_of, out_of_place, outputs_of, placeholder
 
 MAX_LOOP_STEPS = 1024
+_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 # These may return their input although their schemas do not say so.
 _UNDECLARED_VIEWS = (operator.getitem, aten.dropout.default, aten.type_as.default, aten.einsum.default)
@@ -39,27 +40,81 @@ class _FirstOfEquals(TorchFunctionMode):
         return [part.narrow(dim, 0, count) for part in x.sort(dim=dim, descending=largest, stable=True)]
 
 
+@dataclass(frozen=True, eq=False)
+class Port:
+    """An input or output. Where the model's own tensor is x, the graph's is `(x - offset) / gain`."""
+
+    name: str
+    gain: Tensor | None = None  # both broadcast against the tensor
+    offset: Tensor | None = None
+
+    def inward(self, x: Tensor) -> Tensor:
+        return x if self.gain is None or self.offset is None else ((x.double() - self.offset) / self.gain).float()
+
+    def outward(self, y: Tensor) -> Tensor:
+        return y if self.gain is None or self.offset is None else (y.double() * self.gain + self.offset).float()
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """An output of the graph that is an input of the next call."""
+
+    name: str
+    input: int
+    output: int
+    initial: Tensor | None  # None if each sample brings its own value
+    held_by: Literal["model", "caller"]
+
+
 @dataclass
 class Network:
-    """The graph takes the model's inputs, then its state, and gives the model's outputs, then the new state."""
+    """The graph takes the inputs and then the model's state, and gives the outputs and then the new state.
+
+    State that the caller holds is one of the inputs and one of the outputs.
+    """
 
     graph: Graph
-    state: dict[str, Tensor]  # the buffers that the model updates, with their saved values
-    program: ExportedProgram
+    inputs: list[Port]
+    outputs: list[Port]
+    states: list[State]
+    reference: Callable[[Sequence[Tensor]], list[Tensor]]  # what the graph must compute, from outside armc's passes
+    program: ExportedProgram  # that it comes from, which has the scales of a quantized model's constants
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """What the model itself holds, before the first call."""
+        return {s.name: s.initial for s in self.states if s.held_by == "model" and s.initial is not None}
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return [(state.input, state.output) for state in self.states]
+
+    @property
+    def eager(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        return self.reference
+
+
+def held_states(initial: Mapping[str, Tensor], inputs: int, outputs: int) -> list[State]:
+    """The model's own state, for a graph that has this many inputs and outputs before it."""
+    return [State(name, inputs + at, outputs + at, x, "model") for at, (name, x) in enumerate(initial.items())]
+
+
+def in_pytorch(function: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """A function of tensors as a network's reference."""
 
     @torch.no_grad()
-    def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """What PyTorch gives for the exported program itself."""
+    def reference(inputs: Sequence[Tensor]) -> list[Tensor]:
         with _FirstOfEquals():
-            results = self.program.graph_module(*_bind(self.program, list(self.state), [x.clone() for x in inputs]))
-        return _outputs(self.program, results)
+            return list(function(*(x.clone(memory_format=torch.contiguous_format) for x in inputs)))
+
+    return reference
 
 
 def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Network:
     if not _mutations_are_local(program):
         program = program.run_decompositions({})
     stored, graph = program.state_dict | program.constants, Graph()
-    updated = [spec.target for spec in program.graph_signature.output_specs if spec.kind is OutputKind.BUFFER_MUTATION]
+    updated = [spec.target for spec in program.graph_signature.output_specs if spec.kind in _UPDATES]
     state = {str(name): stored[str(name)].detach() for name in updated}
     likes = [
         like for spec, like in _input_values(program) if spec.kind is InputKind.USER_INPUT and isinstance(like, Tensor)
@@ -69,7 +124,13 @@ def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Netw
         results = _inline(graph, program.graph_module, _bind(program, list(state), inputs))
         graph.output([node_of(graph, y) for y in _outputs(program, results)])
     erase_unused(graph.nodes)
-    return Network(graph, state, program)
+
+    def exported(*given: Tensor) -> list[Tensor]:
+        return _outputs(program, program.graph_module(*_bind(program, list(state), given)))
+
+    outputs = [Port(f"output_{index}") for index in range(len(outputs_of(graph)) - len(state))]
+    states = held_states(state, len(input_names), len(outputs))
+    return Network(graph, list(map(Port, input_names)), outputs, states, in_pytorch(exported), program)
 
 
 def _input_values(program: ExportedProgram) -> list[tuple[InputSpec, Any]]:
@@ -92,9 +153,7 @@ def _bind(program: ExportedProgram, state: list[str], inputs: Sequence[Tensor]) 
 
 def _outputs(program: ExportedProgram, results: Sequence[Any]) -> list[Tensor]:
     pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
-    ordered = [
-        y for kind in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION) for spec, y in pairs if spec.kind is kind
-    ]
+    ordered = [y for kinds in ((OutputKind.USER_OUTPUT,), _UPDATES) for spec, y in pairs if spec.kind in kinds]
     return [y if isinstance(y, Tensor) else torch.tensor(y) for y in ordered if y is not None]
 
 

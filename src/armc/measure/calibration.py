@@ -10,7 +10,7 @@ from torch.fx import Graph
 
 from armc.graph.evaluation import evaluate
 from armc.graph.network import Network
-from armc.graph.symbol import inputs_of, is_float, outputs_of, shape_of
+from armc.graph.symbol import is_float, shape_of
 
 Sample = tuple[Tensor, ...]
 
@@ -64,13 +64,8 @@ def _channels_last(batch: Tensor) -> Tensor:
 @torch.no_grad()
 def calibration_for(network: Network, samples: Sequence[Sample]) -> Calibration:
     """Every fourth sample is held out. State is carried from each sample to the next."""
-    inputs, outputs, count = inputs_of(network.graph), outputs_of(network.graph), len(network.state)
-    pairs = [(len(inputs) - count + index, len(outputs) - count + index) for index in range(count)]
-    state = {place: initial for (place, _), initial in zip(pairs, network.state.values(), strict=True)}
-    for place, output in _passed_state(network, samples, len(inputs) - count, len(outputs) - count):
-        pairs.append((place, output))
-        if not any(samples[index][place].any() for index in range(min(len(samples), 8))):
-            state[place] = samples[0][place]  # zeros say nothing about the range that the state will reach
+    pairs = network.pairs
+    state = {each.input: each.initial for each in network.states if each.initial is not None}
     held_out = list(range(3, len(samples), max(4, len(samples) // _MAX_HELD_OUT))) if len(samples) >= 8 else []
     fitted = sorted(set(range(len(samples))) - set(held_out))
     calibration = Calibration(samples, {place: [initial] for place, initial in state.items()}, pairs, fitted, held_out)
@@ -80,21 +75,3 @@ def calibration_for(network: Network, samples: Sequence[Sample]) -> Calibration:
             if place in state:
                 calibration.carried[place].append(results[output][0].clone())
     return calibration
-
-
-def _passed_state(network: Network, samples: Sequence[Sample], inputs: int, outputs: int) -> list[tuple[int, int]]:
-    """State that the caller passes in and gets back: later inputs and outputs alike in shape and magnitude."""
-    places, nodes = list(range(1, inputs)), inputs_of(network.graph)
-    if not places or outputs < 2:
-        return []
-    results = evaluate(network.graph, [x[None] for x in (*samples[0], *network.state.values())])
-    pairs = []
-    for output in range(1, outputs):
-        for place in places:
-            given, result = samples[0][place], results[output][0]
-            if is_float(nodes[place]) and (given.shape, given.dtype) == (result.shape, result.dtype):
-                if not given.any() or 0.25 < result.abs().max() / given.abs().max() < 4:
-                    pairs.append((place, output))
-                places.remove(place)
-                break
-    return pairs

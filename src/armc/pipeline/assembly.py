@@ -1,144 +1,119 @@
-"""Puts separately compiled NPU pieces and CPU parts together as one build."""
+"""Puts the lowered pieces and the CPU parts together as one build."""
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
+from importlib.metadata import version
 
-from torch.fx import Node
-
-from armc.artifacts.build import Build, package_parts
-from armc.artifacts.containers.pte.wiring import CpuPart
-from armc.artifacts.manifest import Manifest, Quantization, StateSpec, TensorSpec
-from armc.backends.ethos_u.search import Candidate, Goal, search
-from armc.backends.ethos_u.vela import Vela
-from armc.frontend.data import Sample
-from armc.frontend.models import Model
-from armc.graph.network import Network
-from armc.graph.symbol import dtype_of, inputs_of, origin_of, outputs_of, shape_of
-from armc.pipeline import budgets, describe
-from armc.pipeline.partition import Part
-from armc.pipeline.routes import Route
+from armc.artifacts.build import Build, package, package_parts
+from armc.artifacts.manifest import Manifest, Partition, Quantization, StateSpec, TensorSpec
+from armc.backends.backend import Backend
+from armc.backends.ethos_u.search import Goal
+from armc.graph.network import Port
+from armc.graph.symbol import inputs_of, origin_of, outputs_of
+from armc.pipeline import budgets, checks, describe
+from armc.pipeline.division import Division
+from armc.pipeline.fit import Attempt
+from armc.pipeline.partition import undivided
+from armc.pipeline.pieces import LoweredPiece
 from armc.pipeline.settings import Settings
-from armc.pipeline.stages import Compilation, Form
-from armc.quantize.post_training import Quantized
-from armc.quantize.prequantized import OwnScales
-from armc.quantize.synthesis import Source
 from armc.registry import Tally
 
 
-class Piece(Compilation):
-    """An NPU part. It stops before Vela's search, because the budgets are those of the whole program."""
+def assemble(division: Division, attempt: Attempt, notes: Sequence[str], settings: Settings, backend: Backend) -> Build:
+    manifest = _manifest(division, attempt, settings)
+    settings.progress("Compiling with Vela" if settings.target.family else "Writing TOSA")
+    goal = budgets.goal(settings, manifest, division.cpu_parts) if settings.target.family else Goal()
+    chosen = backend.compile([piece.work() for piece in attempt.pieces], goal)
+    tally = Tally()
+    for piece, compilation in zip(attempt.pieces, chosen, strict=True):
+        if compilation.program:
+            describe.dump(piece.piece.settings, "5-npu", compilation.variant.graph)
+        for key, layers in compilation.variant.tally.layers.items():
+            tally.layers[key] += layers
+        shares = piece.quantized.noise_shares if piece.quantized else {}
+        shares = {layer: share / len(chosen) for layer, share in shares.items()}
+        manifest.layers += describe.layers(compilation, settings.target, shares)
+    manifest.passes = describe.passes(tally)
+    manifest.notes = list(dict.fromkeys([*notes, *attempt.notes, *(note for each in chosen for note in each.notes)]))
+    graphs = [each.tosa.content for each in chosen]
+    if not settings.target.family:
+        return package(manifest, graphs[0], None)
+    build = package_parts(manifest, graphs, [each.program for each in chosen if each.program], division.cpu_parts)
+    budgets.check(settings, build.manifest)
+    return build
 
-    def __init__(self, model: Model, settings: Settings, vela: Vela, whole: Network, data: Source) -> None:
-        super().__init__(model, settings, vela)
-        self.whole, self.data = whole, data
 
-    def route(self, samples: Sequence[Sample] | None) -> Route:
-        """The samples are as real as the whole model's, and only its program has the scales of quantized weights."""
-        route = super().route(samples)
-        route.data, route.source = self.data, "none" if route.source == "none" else self.data
-        if route.own:
-            route.own.steps = OwnScales(self.whole).steps
-        return route
-
-    def finish(self, manifest: Manifest, forms: list[Form], quantized: Quantized | None) -> Build:
-        self.manifest, self.finished = manifest, forms
-        self.noise_shares = quantized.noise_shares if quantized else {}
-        return Build(manifest, None, [])
-
-
-def whole_manifest(
-    settings: Settings,
-    network: Network,
-    names: Sequence[str],
-    parts: Sequence[Part],
-    pieces: Sequence[Piece],
-    pairs: Sequence[tuple[int, int]],
-) -> Manifest:
-    """A tensor is stored as the NPU wants it if one piece alone touches it, and otherwise as the model's own."""
-    partitions, stored_inputs, stored_outputs = [], dict[str, TensorSpec](), dict[str, TensorSpec]()
-    stored_state = {x.name: x for piece in pieces for x in piece.manifest.state}
-    for part, piece in zip((part for part in parts if part.on_npu), pieces, strict=True):
-        (partition,) = piece.manifest.partitions
-        results = [y.model_copy(update={"name": name}) for name, y in zip(part.outputs, partition.outputs, strict=True)]
-        partitions.append(partition.model_copy(update={"outputs": results}))
-        if settings.io == "native":
-            stored_outputs |= {y.name: y for y in results}
-            stored_inputs |= {x.name: x for x in piece.manifest.inputs if sum(x.name in p.inputs for p in parts) == 1}
-
-    given, finals = inputs_of(network.graph), outputs_of(network.graph)
-    own_inputs = list(map(_own, [*names, *network.state], given, strict=True))
-    own_outputs = [_own(f"output_{index}", y) for index, y in enumerate(finals[: len(finals) - len(network.state)])]
-    inputs = [stored_inputs.get(x.name, x) for x in own_inputs[: len(names)]]
-    outputs = [stored_outputs.get(y.name, y) for y in own_outputs]
-    for place, output in pairs:  # the caller passes such an output straight back as an input
-        if place < len(names) and inputs[place].model_copy(update={"name": outputs[output].name}) != outputs[output]:
-            inputs[place], outputs[output] = own_inputs[place], own_outputs[output]
+def _manifest(division: Division, attempt: Attempt, settings: Settings) -> Manifest:
+    target, tensors = settings.target, [_Tensors(piece) for piece in attempt.pieces]
+    inputs, outputs = _boundary(division, tensors if settings.io == "native" else [])
+    held = {spec.name: spec for each in tensors for spec in each.state}
+    sources = undivided(division.network).inputs
     state = [
-        stored_state.get(x.name) or StateSpec(**x.model_dump(), initial=[v + 0 for v in initial.flatten().tolist()])
-        for x, initial in zip(own_inputs[len(names) :], network.state.values(), strict=True)
+        held.get(name) or describe.state_spec(describe.own_spec(name, sources[name]), initial)
+        for name, initial in division.network.state.items()
     ]
-    on_cpu = [[x for x in part.nodes if x.target is not operator.getitem] for part in parts if not part.on_npu]
-    return describe.blank_manifest(
-        settings,
+    on_cpu = [[x for x in part.nodes if x.target is not operator.getitem] for part in division.parts if not part.on_npu]
+    return Manifest(
+        armc=version("armc"),
+        target=target.name,
+        profile=settings.profile.name,
+        board=target.board,
+        system_config=target.system_config,
+        memory_mode=target.memory_mode,
+        pte_in_sram=target.weights_in_sram,
+        io=settings.io,
         inputs=inputs,
         outputs=outputs,
         state=state,
-        partitions=partitions,
+        partitions=[each.partition for each in tensors],
         cpu_ops=[name for nodes in on_cpu for name in [origin_of(x).operator for x in nodes] or ["copy"]],
-        quantization=_merged([q for piece in pieces if (q := piece.manifest.quantization)]),
+        passes=[],
+        quantization=_quantization(attempt),
+        errors=attempt.errors,
     )
 
 
-def assemble(
-    settings: Settings, vela: Vela, manifest: Manifest, pieces: Sequence[Piece], cpu_parts: Sequence[CpuPart]
-) -> Build:
-    settings.progress("Compiling with Vela")
-    chosen, tally = _schedules(pieces, vela, budgets.goal(settings, manifest, cpu_parts)), Tally()
-    noise = [sum(10 ** (-max(error.sqnr, 0) / 10) for error in piece.manifest.errors) for piece in pieces]
-    for piece, candidate, own_noise in zip(pieces, chosen, noise, strict=True):
-        form = piece.finished[candidate.form]
-        piece.dump("5-npu", form.graph)
-        for key, layers in form.tally.layers.items():
-            tally.layers[key] += layers
-        shares = {layer: share * own_noise / (sum(noise) or 1) for layer, share in piece.noise_shares.items()}
-        manifest.layers += describe.layers(candidate, settings.target, shares)
-    manifest.passes = describe.passes(tally)
-    return package_parts(manifest, [c.tosa.content for c in chosen], [c.compiled for c in chosen], cpu_parts)
+class _Tensors:
+    """How one piece stores what it takes and gives."""
 
-
-def _schedules(pieces: Sequence[Piece], vela: Vela, goal: Goal) -> list[Candidate]:
-    """The pieces take turns in one scratch area, but their cycles and flash add up."""
-    forms = [[form.graph for form in piece.finished] for piece in pieces]
-    chosen = [search(graphs, vela, goal) for graphs in forms]
-    for index, graphs in enumerate(forms):
-        others = [*chosen[:index], *chosen[index + 1 :]]
-        flash, own = sum(c.flash for c in others), chosen[index]
-        left = replace(
-            goal,
-            max_sram=goal.max_sram - flash * vela.target.weights_in_sram,
-            max_flash=goal.max_flash - flash,
-            max_cycles=goal.max_cycles - sum(c.cycles for c in others),
+    def __init__(self, piece: LoweredPiece) -> None:
+        network, lowered = piece.piece.network, piece.lowered
+        held, count = list(map(Port, network.state)), len(network.outputs)
+        given, returned = [*network.inputs, *held], [*network.outputs, *held]
+        self.inputs = list(map(describe.stored_spec, given, inputs_of(network.graph), lowered.inputs, strict=True))
+        self.outputs = list(
+            map(describe.stored_spec, returned, outputs_of(network.graph), lowered.outputs, strict=True)
         )
-        sram = own.sram + own.flash * vela.target.weights_in_sram
-        if others and (sram > left.max_sram or own.flash > left.max_flash or own.cycles > left.max_cycles):
-            chosen[index] = search(graphs, vela, left)
-    return chosen
+        initials = map(checks.stored, network.state.values(), lowered.outputs[count:], strict=True)
+        self.state: list[StateSpec] = list(map(describe.state_spec, self.outputs[count:], initials, strict=True))
+        used = [self.inputs[place] for place in piece.variants[0].used]
+        self.partition = Partition(tosa="model.tosa", vela={}, inputs=used, outputs=self.outputs)
 
 
-def _own(name: str, node: Node) -> TensorSpec:
-    shape, dtype = list(shape_of(node)), str(dtype_of(node)).removeprefix("torch.")
-    axes = list(range(len(shape)))
-    return TensorSpec(
-        name=name, shape=shape, dtype=dtype, scale=None, zero_point=None, permutation=axes, model_dtype=dtype
-    )
+def _boundary(division: Division, native: Sequence[_Tensors]) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """A tensor is stored as the NPU wants it if one piece alone touches it, and otherwise as the model's own."""
+    network, whole = division.network, undivided(division.network)
+    readers = [name for part in division.parts for name in part.inputs]
+    stored_inputs = {x.name: x for each in native for x in each.inputs if readers.count(x.name) == 1}
+    stored_outputs = {y.name: y for each in native for y in each.outputs}
+    own_inputs = [describe.own_spec(port.name, whole.inputs[port.name]) for port in network.inputs]
+    own_outputs = [describe.own_spec(port.name, whole.outputs[port.name]) for port in network.outputs]
+    inputs = [stored_inputs.get(x.name, x) for x in own_inputs]
+    outputs = [stored_outputs.get(y.name, y) for y in own_outputs]
+    for state in network.states:  # the caller passes such an output straight back as an input
+        place, output = state.input, state.output
+        if (
+            state.held_by == "caller"
+            and inputs[place].model_copy(update={"name": outputs[output].name}) != outputs[output]
+        ):
+            inputs[place], outputs[output] = own_inputs[place], own_outputs[output]
+    return inputs, outputs
 
 
-def _merged(records: Sequence[Quantization]) -> Quantization | None:
-    """The weights' coarseness and entropy are each piece's own."""
+def _quantization(attempt: Attempt) -> Quantization | None:
+    records = [each.piece.route.summary(each.quantized, attempt.is_tuned) for each in attempt.pieces if each.quantized]
+    if len(records) <= 1:
+        return next(iter(records), None)
     wide = [name for record in records for name in record.wide_tensors]
-    return (
-        records[0].model_copy(update={"wide_tensors": wide, "coarseness": None, "weight_bits": None})
-        if records
-        else None
-    )
+    # The weights' coarseness and entropy are each piece's own.
+    return records[0].model_copy(update={"wide_tensors": wide, "coarseness": None, "weight_bits": None})

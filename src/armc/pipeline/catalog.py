@@ -13,7 +13,9 @@ from armc.registry import Stage, pass_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # From the decorator to the end of the docstring. Parsing the bodies too would take five times as long.
-_HEADER = re.compile(r'^@(?:rewrites|decomposes|transforms|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S)
+_HEADER = re.compile(
+    r'^@(?:rewrites|decomposes|transforms|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S
+)
 
 
 @dataclass(frozen=True)

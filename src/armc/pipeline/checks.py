@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from armc.backends.backend import Variant
 from armc.errors import ArmcError
-from armc.graph.network import Network
-from armc.graph.symbol import origin_of, outputs_of
+from armc.graph.evaluation import evaluate
+from armc.graph.symbol import as_module, origin_of
 from armc.lowering.graph import Lowered
 from armc.lowering.view import View
-from armc.quantize.sensitivity import parts_of
+from armc.quantize.points import point
 from armc.tosa import ir
 from armc.tosa.executor import Executor
 
-_ADVICE = "This is a fault in armc, so nothing was written. Please report it."
+ADVICE = "This is a fault in armc, so nothing was written. Please report it."
 
 
 def stored(x: Tensor, view: View) -> Tensor:
@@ -37,15 +38,40 @@ def sqnr(expected: Tensor, actual: Tensor) -> float:
     return (10 * ((signal + 1e-20) / (noise + 1e-30)).log10()).nan_to_num(-999).item()
 
 
-def check_rewrites(expected: Sequence[Tensor], actual: Sequence[Tensor], stage: str, least: float = 25.0) -> None:
-    """Rounding alone moves a float result far less, unless it flips a decision, which moves only a few elements."""
+def check_close(expected: Sequence[Tensor], actual: Sequence[Tensor], stage: str, least: float = 25.0) -> None:
+    if fault := _gross_fault(expected, actual, least):
+        raise ArmcError(f"{stage} changed {fault}. {ADVICE}")
+
+
+def _gross_fault(expected: Sequence[Tensor], actual: Sequence[Tensor], least: float = 25.0) -> str | None:
+    """For another implementation, or float16: rounding moves a result far less, or flips only a few decisions."""
     for index, (before, after) in enumerate(zip(expected, actual, strict=True)):
         scale = before.double().nan_to_num(0, 0, 0).abs().max().item()
         close = torch.isclose(after.double(), before.double(), 1e-2, 1e-3 * scale + 1e-5) | ~before.isfinite()
         if sqnr(before, after) < least and (~close).sum() > 0.02 * close.numel():
-            raise ArmcError(
-                f"{stage} changed output {index} (to {sqnr(before, after):.1f} dB of the model's). {_ADVICE}"
-            )
+            return f"output {index} (to {sqnr(before, after):.1f} dB of the model's)"
+    return None
+
+
+@torch.no_grad()
+def fault_between_points(imported: Graph, sample: Sequence[Tensor], rewritten: Graph) -> str | None:
+    """One flipped rounding spreads through a quantized model, so each stretch is judged on the model's own values."""
+    reference = Interpreter(as_module(imported), garbage_collect_values=False)
+    expected = reference.run(*sample)
+    values = {node.name: value for node, value in reference.env.items() if node.target is point}
+    faults = []
+
+    def compare(node: Node, x: Tensor) -> Tensor | None:
+        if node.target is not point:
+            return None
+        step: Any = node.args[1]
+        wanted = values[node.name]
+        if _gross_fault([wanted], [x[0].where((x[0] - wanted).abs() > 1.5 * step, wanted)]):
+            faults.append(f"the result of {origin_of(node).layer}")
+        return wanted[None]
+
+    actual = evaluate(rewritten, [x[None] for x in sample], compare)
+    return faults[0] if faults else _gross_fault(expected, [y[0] for y in actual])
 
 
 class _Comparison(Interpreter):
@@ -71,7 +97,7 @@ class _Comparison(Interpreter):
         error = (encoding.encode(result).double() - actual.double()).abs().where(result.isfinite(), 0).max().item()
         if error > tolerance + self.lowered.slack.get(twin, 0) + 0.5:
             origin = origin_of(twin)
-            raise ArmcError(f"{origin.operator} in '{origin.module}' is off by {error:g} steps when lowered. {_ADVICE}")
+            raise ArmcError(f"{origin.operator} in '{origin.module}' is off by {error:g} steps when lowered. {ADVICE}")
         return encoding.decode(actual).to(result.dtype).contiguous()
 
 
@@ -90,44 +116,12 @@ def check_lowering(quantized: GraphModule, lowered: Lowered, sample: Sequence[Te
 def check_identical(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> None:
     for index, (before, after) in enumerate(zip(expected, actual, strict=True)):
         if before.shape != after.shape or not torch.equal(before.long(), after.long()):
-            raise ArmcError(f"the TOSA and NPU passes changed output {index}. {_ADVICE}")
+            raise ArmcError(f"the TOSA and NPU passes changed output {index}. {ADVICE}")
 
 
-def run_stored(
-    graph: ir.Graph, used: Sequence[int], lowered: Lowered, samples: Sequence[Sequence[Tensor]]
-) -> list[list[Tensor]]:
-    executor = Executor(graph)
-    return [
-        executor(
-            *(
-                stored(sample[place], lowered.inputs[place]).to(x.dtype)
-                for place, x in zip(used, graph.inputs, strict=True)
-            )
-        )
-        for sample in samples
-    ]
+def stored_inputs(variant: Variant, lowered: Lowered, sample: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(variant.used, variant.graph.inputs, strict=True)
+    return [stored(sample[place], lowered.inputs[place]).to(x.dtype).reshape(x.shape) for place, x in pairs]
 
 
-def output_errors(
-    network: Network,
-    graph: ir.Graph,
-    used: Sequence[int],
-    lowered: Lowered,
-    samples: Sequence[Sequence[Tensor]],
-    exact: bool,
-) -> list[float]:
-    """Each output's SQNR against the float model; for one that is concatenated from parts, that of the worst part."""
-    expected = [torch.stack(column) for column in zip(*map(network.eager, samples), strict=True)]
-    columns = zip(*run_stored(graph, used, lowered, samples), strict=True)
-    actual = [
-        torch.stack([logical(view.encoding.decode(q), view) for q in column])
-        for column, view in zip(columns, lowered.outputs, strict=True)
-    ]
-    if exact:
-        check_rewrites(expected, actual, "lowering")
-    errors = []
-    for node, floats, ours in zip(outputs_of(network.graph), expected, actual, strict=True):
-        parts = parts_of(node)
-        masks = [mask for part in parts.unique() if floats[:, (mask := parts == part)].any()]
-        errors.append(min((sqnr(floats[:, mask], ours[:, mask]) for mask in masks), default=sqnr(floats, ours)))
-    return errors
+check_rewrites = check_close

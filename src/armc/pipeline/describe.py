@@ -2,23 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from armc.artifacts.manifest import Layer, Manifest, OutputError, Partition, PassCount, StateSpec, TensorSpec
-from armc.backends.ethos_u.search import Candidate
+from armc.artifacts.manifest import Layer, PassCount, StateSpec, TensorSpec
+from armc.backends.backend import Compilation
 from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Operation
 from armc.errors import InputError
-from armc.graph.network import Network
-from armc.graph.symbol import dtype_of, inputs_of, outputs_of
-from armc.lowering.graph import Lowered
+from armc.graph.network import Port
+from armc.graph.symbol import dtype_of, shape_of
 from armc.lowering.view import View
-from armc.pipeline.checks import stored
 from armc.pipeline.settings import Settings
 from armc.registry import STAGES, Tally
 from armc.tosa import ir
@@ -28,67 +23,30 @@ def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _stored(name: str, node: Node, view: View) -> TensorSpec:
+def stored_spec(port: Port, node: Node, view: View) -> TensorSpec:
+    encoding = view.encoding
     return TensorSpec(
-        name=name,
+        name=port.name,
         shape=list(view.stored_shape),
-        dtype=_name(view.encoding.dtype),
-        scale=view.encoding.scale,
-        zero_point=None if view.encoding.scale is None else view.encoding.zero_point,
+        dtype=_name(encoding.dtype),
+        scale=encoding.scale,
+        zero_point=None if encoding.scale is None else encoding.zero_point,
         permutation=list(view.order),
         model_dtype=_name(dtype_of(node)),
     )
 
 
-def _own(spec: TensorSpec) -> TensorSpec:
-    axes = range(len(spec.shape))
-    shape = [spec.shape[spec.permutation.index(axis)] for axis in axes]
-    plain = {"shape": shape, "dtype": spec.model_dtype, "scale": None, "zero_point": None, "permutation": list(axes)}
-    return spec.model_copy(update=plain)
-
-
-def blank_manifest(settings: Settings, **fields: Any) -> Manifest:
-    """With what the settings say, and these fields."""
-    target = settings.target
-    return Manifest(
-        armc=version("armc"),
-        target=target.name,
-        profile=settings.profile.name,
-        board=target.board,
-        system_config=target.system_config,
-        memory_mode=target.memory_mode,
-        pte_in_sram=target.weights_in_sram,
-        io=settings.io,
-        passes=[],
-        **fields,
+def own_spec(name: str, node: Node) -> TensorSpec:
+    """Of a tensor that is stored as the model has it."""
+    shape, dtype = list(shape_of(node)), _name(dtype_of(node))
+    axes = list(range(len(shape)))
+    return TensorSpec(
+        name=name, shape=shape, dtype=dtype, scale=None, zero_point=None, permutation=axes, model_dtype=dtype
     )
 
 
-def manifest(
-    settings: Settings,
-    network: Network,
-    names: Sequence[str],
-    lowered: Lowered,
-    used: Sequence[int],
-    errors: Sequence[float],
-) -> Manifest:
-    graph, count = network.graph, len(lowered.outputs) - len(network.state)
-    output_names = [f"output_{index}" for index in range(count)]
-    inputs = list(map(_stored, [*names, *network.state], inputs_of(graph), lowered.inputs, strict=True))
-    outputs = list(map(_stored, [*output_names, *network.state], outputs_of(graph), lowered.outputs, strict=True))
-    state = [
-        StateSpec(**spec.model_dump(), initial=[x + 0 for x in stored(initial, view).flatten().tolist()])
-        for spec, view, initial in zip(outputs[count:], lowered.outputs[count:], network.state.values(), strict=True)
-    ]
-    outside = _own if settings.io == "float" else lambda spec: spec
-    return blank_manifest(
-        settings,
-        inputs=list(map(outside, inputs[: len(names)])),
-        outputs=list(map(outside, outputs[:count])),
-        state=state,
-        partitions=[Partition(tosa="model.tosa", vela={}, inputs=[inputs[place] for place in used], outputs=outputs)],
-        errors=[OutputError(name=name, sqnr=round(sqnr, 1)) for name, sqnr in zip(output_names, errors, strict=False)],
-    )
+def state_spec(spec: TensorSpec, initial: Tensor) -> StateSpec:
+    return StateSpec(**spec.model_dump(), initial=[value + 0 for value in initial.flatten().tolist()])
 
 
 def passes(tally: Tally) -> list[PassCount]:
@@ -98,11 +56,11 @@ def passes(tally: Tally) -> list[PassCount]:
     ]
 
 
-def layers(chosen: Candidate, target: Target, noise_shares: dict[str, float]) -> list[Layer]:
+def layers(chosen: Compilation, target: Target, noise_shares: dict[str, float]) -> list[Layer]:
     """Vela's operations, added up by the module that they come from."""
     operations: dict[str, list[Operation]] = defaultdict(list)
     bits: dict[str, int] = defaultdict(lambda: 8)
-    for operation in chosen.compiled.operations:
+    for operation in chosen.program.operations if chosen.program else ():
         value = None if operation.index is None else chosen.tosa.operators[operation.index]
         operations[value.origin.layer if value else "(copies)"].append(operation)
     for value in filter(None, chosen.tosa.operators):
@@ -122,7 +80,9 @@ def layers(chosen: Candidate, target: Target, noise_shares: dict[str, float]) ->
     ]
 
 
-def dump(folder: Path, name: str, graph: Graph | ir.Graph) -> None:
+def dump(settings: Settings, name: str, graph: Graph | ir.Graph) -> None:
+    if (folder := settings.dump) is None:
+        return
     text = str(graph) if isinstance(graph, ir.Graph) else graph.python_code("self", verbose=True).src
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import executorch.kernels.quantized  # noqa: F401  (registers them)
 import torch
@@ -13,23 +13,14 @@ from torch.fx import Node
 from armc.artifacts.containers.pte import file as pte
 from armc.artifacts.containers.pte.program import Program, Tensor, ValueList
 from armc.artifacts.containers.pte.runtime import HostMethod
-from armc.errors import ArmcError, CannotLowerError
+from armc.artifacts.containers.pte.wiring import CpuPart
+from armc.errors import ArmcError, CannotLowerError, Refusal, UnsupportedError
 from armc.frontend.files import MAX_STEPS
-from armc.graph.symbol import aten, is_constant, shape_of
+from armc.graph.symbol import as_module, aten, is_constant, origin_of, shape_of
 from armc.pipeline import checks
 from armc.pipeline.partition import Part
 
 _RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)  # batch_first is last
-
-
-class _Bound(torch.nn.Module):
-    def __init__(self, part: Part) -> None:
-        super().__init__()
-        self.body, constants = part.module()
-        self.constants = [x.contiguous() for x in constants.values()]
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.body(*self.constants, *inputs)
 
 
 @torch.no_grad()
@@ -40,10 +31,8 @@ def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
             raise CannotLowerError("its result is random, so it cannot be checked; make it an input")
         if node.target in _RECURRENT and shape_of(node.all_input_nodes[0])[bool(node.args[-1])] > MAX_STEPS:
             raise CannotLowerError(f"ExecuTorch would unroll over {MAX_STEPS} steps too; pass the state in and out")
-    module, sample = (
-        _Bound(part),
-        tuple(values[x].clone(memory_format=torch.contiguous_format) for x in part.inputs.values()),
-    )
+    module = as_module(part.graph())
+    sample = tuple(values[x].clone(memory_format=torch.contiguous_format) for x in part.inputs.values())
     if not sample:
         arrays = (y.numpy() for y in module())
         return Program([], [Tensor(y.dtype.name, y.shape, constant=y.tobytes()) for y in arrays], [])
@@ -67,7 +56,7 @@ def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
         actual = HostMethod(program)([x.numpy() for x in sample])
     except ArmcError as error:
         raise CannotLowerError("ExecuTorch's kernel refuses these arguments too") from error
-    checks.check_rewrites(
+    checks.check_close(
         [*map(_real, module(*sample))], [_real(torch.from_numpy(y)) for y in actual], "ExecuTorch's kernels"
     )
     return program
@@ -86,3 +75,22 @@ def without_kernels(part: Part, values: dict[Node, torch.Tensor]) -> Iterator[tu
 
 def _real(x: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def cpu_parts(parts: Sequence[Part], values: dict[Node, torch.Tensor], target: str) -> list[CpuPart]:
+    """Raises with every operator that the CPU cannot run either."""
+    found, refusals, partitions = [], [], 0
+    for part in parts:
+        if part.on_npu:
+            partitions += 1
+            continue
+        try:
+            found.append(CpuPart(kernel_program(part, values), list(part.inputs), list(part.outputs), partitions))
+        except CannotLowerError as error:
+            blamed = [*without_kernels(part, values)] or [(node, str(error)) for node in part.nodes]
+            if not blamed:
+                raise ArmcError(f"cannot copy {', '.join(part.inputs)} on the CPU") from error
+            refusals += [Refusal(origin_of(node), f"the NPU cannot run it, and {why}") for node, why in blamed]
+    if refusals:
+        raise UnsupportedError(target, refusals)
+    return found

@@ -1,20 +1,16 @@
 """Cuts a network into parts that take turns on the CPU and the NPU."""
 
 import operator
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
-from torch._export.verifier import TrainingIRVerifier
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export import graph_signature as signature
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
-from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves, tree_structure
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from armc.artifacts.containers.pte.wiring import next_state
-from armc.graph.network import Network
-from armc.graph.symbol import aten, inputs_of, is_constant, origin_of, outputs_of
+from armc.graph.network import Network, Port, held_states, in_pytorch
+from armc.graph.symbol import as_module, aten, inputs_of, is_constant, outputs_of, placeholder
 
 _CHEAP = ("clone", "_to_copy", "dropout", "quantize_per_tensor")
 _STRIDE_FREE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
@@ -31,61 +27,42 @@ class Part:
     outputs: dict[str, Node]
     state: dict[str, torch.Tensor]
 
-    def module(self) -> tuple[GraphModule, dict[str, torch.Tensor]]:
-        """It takes the constants, which are also returned, and then the inputs."""
+    def graph(self) -> Graph:
         # An input that the model has quantized is quantized again, which changes nothing and tells its scale.
         rounded = [x for x in self.inputs.values() if self.on_npu and _is_dequantize(x)]
         nodes = [*(node for x in rounded for node in (x.all_input_nodes[0], x)), *self.nodes]
         operands = [*(x for node in nodes for x in node.all_input_nodes), *self.outputs.values()]
-        constants, graph, twins = list(dict.fromkeys(filter(is_constant, operands))), Graph(), {}
-        for node in (*constants, *self.inputs.values()):
-            twins[node] = graph.placeholder(node.name)
-            twins[node].meta["val"] = node.meta["val"]
+        graph = Graph()
+        twins = {x: placeholder(graph, x.name, x.meta["val"]).node for x in self.inputs.values()}
+        for constant in dict.fromkeys(filter(is_constant, operands)):
+            twins[constant] = graph.node_copy(constant)
+            twins[constant].meta["val"] = constant.meta["val"].contiguous()
         again = {x.all_input_nodes[0]: twins[x] for x in rounded}
         for node in nodes:
             sources = twins | {node.all_input_nodes[0]: again[node]} if node in again else twins
             twins[node] = graph.node_copy(node, sources.__getitem__)
-            # What the importer reads an origin from. The node's name stands in for the file, to trace refusals back.
-            stack = {"": (origin_of(node).module, "")}
-            twins[node].meta |= {"nn_module_stack": stack, "stack_trace": f'File "{node.name}", line 0'}
-        results = {name: twins[y] for name, y in self.outputs.items()}
-        for name in self.state:  # a program's signature tells updates from outputs by their nodes
-            y, results[name] = results[name], graph.call_function(aten.clone.default, (results[name],))
-            results[name].meta = dict(y.meta)
-        graph.output(tuple(results.values()))
-        return GraphModule({}, graph), {twins[x].name: x.meta["val"] for x in constants}
+        graph.output([twins[y] for y in self.outputs.values()])
+        return graph
 
-    def program(self) -> ExportedProgram:
-        """Put together without a trace, which would take seconds and lose the modules' names."""
-        module, constants = self.module()
-        given: list[tuple[InputKind, str | None]] = [(InputKind.CONSTANT_TENSOR, name) for name in constants]
-        given += [(InputKind.BUFFER, x) if x in self.state else (InputKind.USER_INPUT, None) for x in self.inputs]
-        inputs = [
-            InputSpec(kind, TensorArgument(x.name), name, persistent=True)
-            for x, (kind, name) in zip(inputs_of(module.graph), given, strict=True)
-        ]
-        results = sorted(zip(self.outputs, outputs_of(module.graph), strict=True), key=lambda y: y[0] not in self.state)
-        module.graph.output_node().args = (tuple(y for _, y in results),)  # updates go first
-        outputs = [
-            OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(y.name), name)
-            if name in self.state
-            else OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(y.name), None)
-            for name, y in results
-        ]
-        module.recompile()
-        ins, outs = ((0,) * (len(tensors) - len(self.state)) for tensors in (self.inputs, self.outputs))
-        calls = [ModuleCallEntry("", ModuleCallSignature([], [], tree_structure((ins, {})), tree_structure(outs)))]
-        described = signature.ExportGraphSignature(inputs, outputs)
-        return ExportedProgram(
-            module,
-            module.graph,
-            described,
-            self.state,
-            {},
-            calls,
-            constants={**constants},
-            verifiers=[TrainingIRVerifier],
-        )
+    def network(self, whole: Network) -> Network:
+        graph = self.graph()
+        inputs = [name for name in self.inputs if name not in self.state]
+        outputs = [name for name in self.outputs if name not in self.state]
+        states = held_states(self.state, len(inputs), len(outputs))
+        for state in (state for state in whole.states if state.held_by == "caller"):
+            given, returned = whole.inputs[state.input].name, whole.outputs[state.output].name
+            if given in inputs and returned in outputs:
+                states.append(replace(state, input=inputs.index(given), output=outputs.index(returned), initial=None))
+        reference = in_pytorch(as_module(graph))
+        return Network(graph, list(map(Port, inputs)), list(map(Port, outputs)), states, reference, whole.program)
+
+
+def undivided(network: Network) -> Part:
+    """The whole network as one part, which keeps the inputs that nothing reads."""
+    graph, state = network.graph, network.state
+    inputs = dict(zip([*(port.name for port in network.inputs), *state], inputs_of(graph), strict=True))
+    outputs = dict(zip([*(port.name for port in network.outputs), *state], outputs_of(graph), strict=True))
+    return Part(True, [node for node in graph.nodes if node.op == "call_function"], inputs, outputs, state)
 
 
 def ignore_strides(graph: Graph) -> None:
@@ -96,13 +73,14 @@ def ignore_strides(graph: Graph) -> None:
             node.kwargs = {"memory_format": torch.contiguous_format}
 
 
-def partition(network: Network, input_names: Sequence[str], refused: Collection[Node]) -> list[Part]:
+def partition(network: Network, refused: Collection[Node]) -> list[Part]:
     graph, turns = network.graph, _turns(network.graph, refused)
     names = {node: node.name for node in graph.nodes}
-    names |= dict(zip(inputs_of(graph), [*input_names, *network.state], strict=True))
-    count, sources = len(outputs_of(graph)) - len(network.state), {name: node for node, name in names.items()}
-    results = {f"output_{index}": y for index, y in enumerate(outputs_of(graph)[:count])}
-    updates = dict(zip(network.state, outputs_of(graph)[count:], strict=True))
+    whole = undivided(network)
+    names |= {node: name for name, node in whole.inputs.items()}
+    sources = {name: node for node, name in names.items()}
+    results = {port.name: whole.outputs[port.name] for port in network.outputs}
+    updates = {name: whole.outputs[name] for name in network.state}
     parts = []
     for turn in range(max(turns.values()) + 1):
         nodes = [node for node in graph.nodes if node.op == "call_function" and turns[node] == turn]

@@ -38,6 +38,7 @@ class ProfileFile(BaseModel):
     disable: list[str] = []
     options: dict[str, dict[str, Any]] = {}
     quantization: Quantization = Quantization()
+    cpu: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Profile:
     stages: dict[str, list[Entry]] = field(default_factory=lambda: {stage: [] for stage in STAGES})
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     quantization: Quantization = field(default_factory=Quantization)
+    cpu: tuple[str, ...] = ()  # glob patterns of the modules that stay on the CPU
     files: tuple[Path, ...] = ()  # its own file and those that it extends
 
     def passes(self, stage: Stage) -> list[Pass]:
@@ -98,6 +100,8 @@ def saved_profile(profile: Profile, manifest: Manifest, folder: Path = Path()) -
     stages = {stage: [entry.spelling(folder) for entry in entries] for stage, entries in profile.stages.items()}
     options = {name: values for name, values in profile.options.items() if name in profile.entries()}
     content = {"format": 1, "stages": stages, "options": options, "quantization": quantization}
+    if profile.cpu:
+        content["cpu"] = list(profile.cpu)
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
@@ -138,7 +142,7 @@ def _read(path: Path, default: str, extended_by: tuple[Path, ...]) -> Profile:
         options[name] = options.get(name, {}) | _checked_options(document, name, known[name])
 
     quantization = base.quantization.model_copy(update=file.quantization.model_dump(exclude_unset=True))
-    return Profile(path.stem, stages, options, quantization, (path, *base.files))
+    return Profile(path.stem, stages, options, quantization, (*base.cpu, *file.cpu), (path, *base.files))
 
 
 def _base(document: Document[ProfileFile], default: str, visited: tuple[Path, ...]) -> Profile:

@@ -1,31 +1,20 @@
 """How a network gets its scales: from the user's samples, from made-up ones, or from the model itself."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.fx import Graph, Interpreter, Node
 
 from armc.artifacts.manifest import Quantization
 from armc.backends.ethos_u.targets import Target
 from armc.errors import InputError
-from armc.frontend.models import Model
-from armc.graph.evaluation import evaluate
 from armc.graph.network import Network
-from armc.graph.symbol import as_module
-from armc.measure.calibration import Sample, calibration_for
+from armc.measure.calibration import calibration_for
 from armc.measure.hardware import Hardware
-from armc.pipeline.checks import check_rewrites
+from armc.pipeline.data import Data
 from armc.pipeline.settings import Settings
 from armc.quantize.headroom import add_headroom
 from armc.quantize.plan import Wishes
-from armc.quantize.points import point
 from armc.quantize.post_training import Quantized, quantize
 from armc.quantize.prequantized import OwnScales, is_quantized
-from armc.quantize.synthesis import Source, made_up_samples
 from armc.registry import Tally
 
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
@@ -40,25 +29,16 @@ def hardware_of(target: Target) -> Hardware:
 
 
 class Route:
-    """`imported` is the network's graph before any pass."""
-
-    def __init__(
-        self, model: Model, network: Network, imported: Graph, samples: Sequence[Sample] | None, settings: Settings
-    ) -> None:
+    def __init__(self, network: Network, data: Data, settings: Settings) -> None:
         self.graph, self.settings, self.program = network.graph, settings, network.program
         self.own = OwnScales(network) if is_quantized(network.program) else None
         needs_data = settings.target.integer and (self.own is None or self.own.needs_data)
-        self.data: Source = "calibration"
-        self.assumed: list[str] = []
-        if samples is None:
-            settings.progress("Making up samples")
-            samples, self.data, assumed = made_up_samples(
-                imported if needs_data else Graph(), model.example, model.input_names, model.example_is_real
-            )
-            if settings.target.integer and assumed:
-                self.assumed = [*assumed * needs_data, "Accuracy on real data was not measured; add --calib DATA."]
+        self.data = data.source
+        self.assumed = list(data.assumed) if needs_data else []
+        if settings.target.integer and data.assumed:
+            self.assumed.append("Accuracy on real data was not measured; add --calib DATA.")
         self.source = self.data if needs_data else "none"
-        self.calibration = calibration_for(network, samples)
+        self.calibration = calibration_for(network, data.samples)
         self.wishes = Wishes(**settings.profile.quantization.model_dump())
         if settings.min_sqnr is not None:
             self.wishes = replace(self.wishes, min_sqnr=settings.min_sqnr)
@@ -98,22 +78,3 @@ class Route:
         if layers := self.own.rerounded:
             notes.append(f"Weights without symmetric 8-bit scales of their own were rounded: {', '.join(layers)}.")
         return notes
-
-
-@torch.no_grad()
-def check_between_points(imported: Graph, rewritten: Graph, sample: Sequence[Tensor]) -> None:
-    """One flipped rounding spreads through a quantized model, so each stretch is judged on the model's own values."""
-    reference = Interpreter(as_module(imported), garbage_collect_values=False)
-    expected = reference.run(*sample)
-    values = {node.name: value for node, value in reference.env.items() if node.target is point}
-
-    def compare(node: Node, x: Tensor) -> Tensor | None:
-        if node.target is not point:
-            return None
-        step: Any = node.args[1]
-        wanted = values[node.name]
-        check_rewrites([wanted], [x[0].where((x[0] - wanted).abs() > 1.5 * step, wanted)], "the ATen passes")
-        return wanted[None]
-
-    actual = evaluate(rewritten, [x[None] for x in sample], compare)
-    check_rewrites(expected, [y[0] for y in actual], "the ATen passes")

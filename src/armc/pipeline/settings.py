@@ -20,6 +20,8 @@ class Settings:
     max_flash: int | None = None
     max_cycles: int | None = None
     cpu_fallback: bool = False
+    state: tuple[str, ...] = ()  # each INPUT:OUTPUT
+    stream: str | None = None  # AXIS:STEP
     qat_steps: int = 0
     dump: Path | None = None
     notes: tuple[str, ...] = ()  # what was assumed so far
