@@ -1,7 +1,8 @@
-"""The operators at which decomposition stops."""
+"""The operators at which decomposition stops, and what the passes may assume about each."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.fx import Node
@@ -11,37 +12,109 @@ from armc.graph.symbol import aten, shape_of, sole_user
 # A mask's stand-in for infinity. It is finite so that differences of masked values are not NaN.
 HUGE = 1e30
 
-WEIGHTED = (aten.conv2d.default, aten.linear.default)
-FUNCTIONS = tuple(
-    getattr(aten, name).default
-    for name in "abs ceil cos erf exp floor log reciprocal rsqrt sigmoid sin tanh".split()  # noqa: SIM905
+Family = Literal[
+    "weighted", "function", "arithmetic", "extreme", "comparison", "logic", "integer", "view", "resampling", "other"
+]
+Property = Literal[
+    "pointwise",  # an element of the result depends only on the operands' elements in its own place
+    "moves",  # it rearranges elements without looking at them
+    "selects",  # each element of the result is one of the operands', or padding
+    "keeps scale",  # the result stays within the range of the operands and the padding
+    "homogeneous",  # a positive factor on all float operands comes out as the same factor
+    "linear",  # the result for a sum of operands is the sum of the results
+    "channelwise",  # it treats each channel of an image on its own, and all alike
+]
+
+
+@dataclass(frozen=True)
+class Primitive:
+    op: Any
+    family: Family = "other"
+    properties: tuple[Property, ...] = ()
+
+
+_SELECTS: tuple[Property, ...] = ("selects", "keeps scale", "homogeneous")
+_MOVES: tuple[Property, ...] = ("moves", "linear", *_SELECTS)
+_RECORDS = (
+    Primitive(aten.conv2d.default, "weighted"),
+    Primitive(aten.linear.default, "weighted"),
+    Primitive(aten.bmm.default),
+    Primitive(aten.softmax.int),
+    Primitive(aten.abs.default, "function", ("pointwise", "homogeneous")),
+    Primitive(aten.ceil.default, "function", ("pointwise",)),
+    Primitive(aten.cos.default, "function", ("pointwise",)),
+    Primitive(aten.erf.default, "function", ("pointwise",)),
+    Primitive(aten.exp.default, "function", ("pointwise",)),
+    Primitive(aten.floor.default, "function", ("pointwise",)),
+    Primitive(aten.log.default, "function", ("pointwise",)),
+    Primitive(aten.reciprocal.default, "function", ("pointwise",)),
+    Primitive(aten.rsqrt.default, "function", ("pointwise",)),
+    Primitive(aten.sigmoid.default, "function", ("pointwise",)),
+    Primitive(aten.sin.default, "function", ("pointwise",)),
+    Primitive(aten.tanh.default, "function", ("pointwise",)),
+    Primitive(aten.add.Tensor, "arithmetic", ("pointwise", "homogeneous", "linear")),
+    Primitive(aten.sub.Tensor, "arithmetic", ("pointwise", "homogeneous", "linear")),
+    Primitive(aten.mul.Tensor, "arithmetic", ("pointwise",)),
+    Primitive(aten.maximum.default, "extreme", ("pointwise", *_SELECTS)),
+    Primitive(aten.minimum.default, "extreme", ("pointwise", *_SELECTS)),
+    Primitive(aten.eq.Tensor, "comparison", ("pointwise",)),
+    Primitive(aten.gt.Tensor, "comparison", ("pointwise",)),
+    Primitive(aten.ge.Tensor, "comparison", ("pointwise",)),
+    Primitive(aten.logical_and.default, "logic", ("pointwise",)),
+    Primitive(aten.logical_or.default, "logic", ("pointwise",)),
+    Primitive(aten.logical_xor.default, "logic", ("pointwise",)),
+    Primitive(aten.logical_not.default, "other", ("pointwise",)),
+    Primitive(aten.bitwise_and.Tensor, "integer", ("pointwise",)),
+    Primitive(aten.bitwise_or.Tensor, "integer", ("pointwise",)),
+    Primitive(aten.bitwise_xor.Tensor, "integer", ("pointwise",)),
+    Primitive(aten.bitwise_left_shift.Tensor, "integer", ("pointwise",)),
+    Primitive(aten.bitwise_right_shift.Tensor, "integer", ("pointwise",)),
+    Primitive(aten.div.Tensor_mode, "integer", ("pointwise",)),
+    Primitive(aten.where.self, "other", ("pointwise", "keeps scale")),
+    Primitive(aten.clamp.default, "other", ("pointwise",)),
+    Primitive(aten._to_copy.default, "other", ("pointwise",)),
+    Primitive(aten.reshape.default, "view", _MOVES),
+    Primitive(aten.permute.default, "view", _MOVES),
+    Primitive(aten.slice.Tensor, "other", _MOVES),
+    Primitive(aten.cat.default, "other", _MOVES),
+    Primitive(aten.constant_pad_nd.default, "other", ("moves", "selects", "keeps scale")),
+    Primitive(aten.expand.default, "other", _MOVES),
+    Primitive(aten.flip.default, "other", _MOVES),
+    Primitive(aten.index_select.default, "other", _MOVES),
+    Primitive(aten.max_pool2d.default, "resampling", ("channelwise", *_SELECTS)),
+    Primitive(aten.upsample_nearest2d.default, "resampling", ("channelwise", *_MOVES)),
+    Primitive(aten.upsample_bilinear2d.default, "resampling", ("channelwise", "keeps scale", "homogeneous", "linear")),
+    Primitive(aten.sum.dim_IntList, "other", ("homogeneous", "linear")),
+    Primitive(aten.amax.default, "other", _SELECTS),
+    Primitive(aten.argmax.default),
 )
-ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor)
-EXTREMES = (aten.maximum.default, aten.minimum.default)
-COMPARISONS = (aten.eq.Tensor, aten.gt.Tensor, aten.ge.Tensor)
-LOGIC = (aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default)
-INTEGER_ONLY = (
-    *(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor),
-    *(aten.bitwise_left_shift.Tensor, aten.bitwise_right_shift.Tensor, aten.div.Tensor_mode),
-)
+PRIMITIVES = {primitive.op: primitive for primitive in _RECORDS}
+
+
+def having(wanted: Property) -> tuple[Any, ...]:
+    return tuple(primitive.op for primitive in _RECORDS if wanted in primitive.properties)
+
+
+def has(node: Node, wanted: Property) -> bool:
+    return node.target in PRIMITIVES and wanted in PRIMITIVES[node.target].properties
+
+
+def _family(name: Family) -> tuple[Any, ...]:
+    return tuple(primitive.op for primitive in _RECORDS if primitive.family == name)
+
+
+WEIGHTED = _family("weighted")
+FUNCTIONS = _family("function")
+ARITHMETIC = _family("arithmetic")
+EXTREMES = _family("extreme")
+COMPARISONS = _family("comparison")
+LOGIC = _family("logic")
+INTEGER_ONLY = _family("integer")
+VIEWS = _family("view")
+RESAMPLING = _family("resampling")
+POINTWISE = having("pointwise")
+MOVEMENT = having("moves")
 BROADCASTING = (*ARITHMETIC, *EXTREMES, *COMPARISONS, *LOGIC, *INTEGER_ONLY, aten.where.self)
-POINTWISE = (*FUNCTIONS, *BROADCASTING, aten.clamp.default, aten.logical_not.default, aten._to_copy.default)
-VIEWS = (aten.reshape.default, aten.permute.default)
-RESAMPLING = (aten.max_pool2d.default, aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default)
-MOVEMENT = (
-    *VIEWS,
-    *(aten.slice.Tensor, aten.cat.default, aten.constant_pad_nd.default, aten.expand.default, aten.flip.default),
-    *(aten.index_select.default, aten.upsample_nearest2d.default),
-)
-PRIMITIVES = frozenset(
-    (
-        *WEIGHTED,
-        *POINTWISE,
-        *MOVEMENT,
-        *RESAMPLING,
-        *(aten.bmm.default, aten.sum.dim_IntList, aten.amax.default, aten.argmax.default, aten.softmax.int),
-    )
-)
 
 
 def channel_axis(node: Node) -> int:

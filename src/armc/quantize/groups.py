@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from armc.graph.formulas import formula_of
-from armc.graph.primitives import COMPARISONS, EXTREMES, HUGE, MOVEMENT, views_above
+from armc.graph.primitives import COMPARISONS, HUGE, has, views_above
 from armc.graph.symbol import (
     aten,
     inputs_of,
@@ -19,12 +19,6 @@ from armc.graph.symbol import (
     scalar_of,
     shape_of,
     sole_user,
-)
-
-# Quantizing commutes with these, or for bilinear resizing cannot widen the range.
-_KEEP_SCALE = (
-    *(*MOVEMENT, *EXTREMES, aten.where.self),
-    *(aten.amax.default, aten.max_pool2d.default, aten.upsample_bilinear2d.default),
 )
 
 
@@ -53,7 +47,7 @@ def is_ceiling(node: Any) -> bool:
 
 def shared_inputs(node: Node) -> list[Node]:
     """The inputs that are stored like the node's result."""
-    if is_float(node) and node.target in _KEEP_SCALE:
+    if is_float(node) and has(node, "keeps scale"):
         return [operand for operand in node.all_input_nodes if is_float(operand) and not is_ceiling(operand)]
     if is_float(node) and node.target is aten.clamp.default and sole_user(node.args[0]):  # type: ignore[arg-type]
         return node.all_input_nodes

@@ -10,13 +10,11 @@ from torch.fx import Graph, Node
 from armc.errors import Refusal
 from armc.graph.driver import erase_unused
 from armc.graph.formulas import lookup
-from armc.graph.primitives import MOVEMENT, POINTWISE, is_square
+from armc.graph.primitives import POINTWISE, has, is_square
 from armc.graph.symbol import aten, copy_graph, origin_of, scalar_of, shape_of, sole_user
 from armc.quantize.groups import shared_inputs
 from armc.quantize.pt2e import OPS
 from armc.tosa.ir import INT32, Encoding
-
-_SELECTING = (*MOVEMENT, aten.max_pool2d.default, aten.amax.default, aten.maximum.default, aten.minimum.default)
 
 
 def point(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> Tensor:
@@ -71,7 +69,7 @@ def mark_points(graph: Graph) -> list[Refusal]:
 def _selected_from(node: Node) -> list[Node]:
     """The inputs, if each element of the result is one of theirs or zero."""
     adds_values = node.target is aten.constant_pad_nd.default and node.args[2]
-    return shared_inputs(node) if node.target in _SELECTING and not adds_values else []
+    return shared_inputs(node) if has(node, "selects") and not adds_values else []
 
 
 def loosen_points(graph: Graph) -> None:
