@@ -19,7 +19,7 @@ ARRAY_SUFFIXES = {".npy", ".npz", ".pt", ".pth"}
 def read_arrays(path: Path) -> Any:
     """An array, a dictionary of them, or whatever nest of tensors a `.pt` holds."""
     if path.suffix.lower() not in ARRAY_SUFFIXES:
-        raise InputError(f"{path} is not an .npz, .npy or .pt file.")
+        raise InputError(f"{path} is not an .npz, .npy or .pt file, a .wav or .flac file, or a picture.")
     with blame_input(f"Cannot read {path}", "Save it again, as plain arrays of numbers."), path.open("rb") as file:
         if path.suffix.lower() in (".pt", ".pth"):
             return load_pickle(path, remedy="Save plain tensors instead.")

@@ -20,27 +20,40 @@ from armc.errors import InputError
 from armc.frontend.arrays import ARRAY_SUFFIXES, read_arrays
 from armc.frontend.files import blame_input, require_file
 from armc.frontend.images import IMAGE_SUFFIXES, ImageOptions, channel_axis, normalize, read_image
+from armc.frontend.sounds import SOUND_SUFFIXES, Recording, Windows, common_rate, to_pcm
 
 Sample = tuple[torch.Tensor, ...]
 Like = Sequence[tuple[tuple[int, ...], torch.dtype]]
 _LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
+_KINDS = {
+    **dict.fromkeys(ARRAY_SUFFIXES, "array files"),
+    **dict.fromkeys(IMAGE_SUFFIXES, "pictures"),
+    **dict.fromkeys(SOUND_SUFFIXES, "sound files"),
+}
 _NO_OPTIONS = ImageOptions()
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def samples_from(data: Any, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS) -> Sequence[Sample]:
+def samples_from(
+    data: Any, like: Like, names: Sequence[str], image: ImageOptions = _NO_OPTIONS, sample_rate: int | None = None
+) -> Sequence[Sample]:
     """From a file, a folder, stacked arrays, a list, a DataLoader or a generator; each exactly as `like` says."""
     inputs = [_Input(name, tuple(shape), dtype, image) for name, (shape, dtype) in zip(names, like, strict=True)]
     if not inputs:
         return [()]
     if isinstance(data, str | os.PathLike):
-        source, samples = str(data), _from_path(Path(data), inputs)
+        source, samples = str(data), _from_path(Path(data), inputs, sample_rate)
     else:
         source, samples = "The data", _from_object(data, inputs, "The data")
     if not samples:
         raise InputError(f"{source} holds no samples.")
     samples[0]  # a wrong dtype or a missing option shows now, and not halfway through a compile
     return samples
+
+
+def sample_rate_of(samples: Sequence[Sample] | None) -> int | None:
+    """In Hz, if the samples come from sound files."""
+    return samples.rate if isinstance(samples, LazySamples) else None
 
 
 def load_labels(data: Any, count: int) -> np.ndarray:
@@ -66,8 +79,10 @@ def load_labels(data: Any, count: int) -> np.ndarray:
 
 
 class LazySamples(Sequence[Sample]):
-    def __init__(self, count: int, read: Callable[[int], Sample]) -> None:
-        self._indices, self._read = range(count), read
+    def __init__(self, count: int, read: Callable[[int], Sample], rate: int | None = None) -> None:
+        self._indices = range(count)
+        self._read = read
+        self.rate = rate
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -78,7 +93,7 @@ class LazySamples(Sequence[Sample]):
     def __getitem__(self, index: Any) -> Any:
         chosen = self._indices[index]
         return (
-            LazySamples(len(chosen), lambda i: self._read(chosen[i]))
+            LazySamples(len(chosen), lambda i: self._read(chosen[i]), self.rate)
             if isinstance(chosen, range)
             else self._read(chosen)
         )
@@ -130,22 +145,28 @@ class _Input:
         return torch.from_numpy(converted)
 
 
-def _from_path(path: Path, inputs: list[_Input]) -> Sequence[Sample]:
+def _from_path(path: Path, inputs: list[_Input], sample_rate: int | None) -> Sequence[Sample]:
     if path.is_dir():
         found = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
         files = sorted((file for file in found if file.is_file()), key=_natural_order)
-        files = [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES | IMAGE_SUFFIXES]
+        files = [file for file in files if file.suffix.lower() in _KINDS]
         files = [file for file in files if file.stem.lower() not in _LABEL_NAMES]
     else:
         require_file(path)
         files = [path]
-    pictures = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    kinds = sorted({_KINDS.get(file.suffix.lower(), "array files") for file in files}, reverse=True)
     if not files:
-        raise InputError(f"{path} holds no samples. Put .npz, .npy or .pt files or pictures in it.")
-    if pictures and pictures != files:
-        raise InputError(f"{path} holds both pictures and array files. Keep one kind in the folder.")
-    if pictures:
-        return _from_pictures(pictures, inputs)
+        raise InputError(f"{path} holds no samples. Put .npz, .npy, .pt, .wav or .flac files or pictures in it.")
+    if len(kinds) > 1:
+        raise InputError(f"{path} holds both {kinds[0]} and {kinds[1]}. Keep one kind in the folder.")
+    if kinds != ["array files"] and len(inputs) > 1:
+        raise InputError(
+            f"{kinds[0].capitalize()} fill one input, but the model has {len(inputs)}. Give an .npz, one array each."
+        )
+    if kinds == ["pictures"]:
+        return _from_pictures(files, inputs[0])
+    if kinds == ["sound files"]:
+        return _from_sounds(files, inputs[0], sample_rate)
     return _chain(len(files), lambda index: _from_object(read_arrays(files[index]), inputs, str(files[index])))
 
 
@@ -153,10 +174,22 @@ def _natural_order(path: Path) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
-def _from_pictures(files: list[Path], inputs: list[_Input]) -> Sequence[Sample]:
-    if len(inputs) > 1:
-        raise InputError(f"Pictures fill one input, but the model has {len(inputs)}. Give an .npz, one array each.")
-    (only,) = inputs
+def _from_sounds(files: list[Path], only: _Input, sample_rate: int | None) -> Sequence[Sample]:
+    if only.dtype not in (torch.float32, torch.int16):
+        raise InputError(f"Sound fills a float32 or int16 input, but {only.name} is {only.dtype}. Give an .npz.")
+    recordings = [Recording.open(file) for file in files]
+    rate = common_rate(recordings, sample_rate)
+
+    def open_part(number: int) -> Sequence[Sample]:
+        windows = Windows(recordings[number], only.shape, rate)
+        stored = to_pcm if only.dtype is torch.int16 else np.asarray
+        return LazySamples(len(windows), lambda index: (only.tensor(stored(windows[index]), str(files[number])),))
+
+    samples = _chain(len(files), open_part)
+    return LazySamples(len(samples), samples.__getitem__, rate)
+
+
+def _from_pictures(files: list[Path], only: _Input) -> Sequence[Sample]:
     batch = only.shape[0] if len(only.shape) == 4 else 1
     if len(files) % batch:
         raise InputError(f"The model takes {batch} pictures at a time, but there are {len(files)}. Give a multiple.")
