@@ -45,6 +45,11 @@ stages:
     - decompose-sdpa
     - normalize-softmax
     - masks-to-ceilings
+    # complex
+    - split-complex
+    - decompose-atan2
+    - decompose-hypot
+    - cancel-roots
     # constants
     - full-like-to-full
     - scalar-tensor-to-full
@@ -118,6 +123,13 @@ stages:
     - decompose-batch-norm
     # slicing
     - hoist-slices
+    # spectral
+    - fft-to-linear
+    - stft-to-convolution
+    - istft-to-convolution
+    - decompose-overlap-add
+    - decompose-im2col
+    - decompose-col2im
     # views
     - sink-expands
   fuse:

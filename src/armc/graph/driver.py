@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from armc.errors import ArmcError, CannotLowerError, InputError
-from armc.graph.symbol import arguments, dtype_of, is_constant, node_of, origin_of, shape_of, tensor_of
+from armc.graph.symbol import arguments, dtype_of, is_complex, is_constant, node_of, origin_of, shape_of, tensor_of
 from armc.registry import Pass, Tally
 
 MAX_NODES = 100_000
@@ -19,13 +19,18 @@ _MAX_REWRITES_PER_NODE = 100
 
 
 def run_passes(graph: Graph, passes: Sequence[Pass], tally: Tally) -> None:
-    """Passes that name their operators are tried before those that take any."""
+    """Passes that name their operators are tried before those that take any.
+
+    A pass that names the type `complex` is tried first of all, on every operator that reads or gives complex numbers.
+    """
 
     @cache
-    def candidates(target: Any) -> list[Pass]:
+    def candidates(target: Any, has_complex: bool) -> list[Pass]:
         names = (target, getattr(target, "overloadpacket", None))
-        return [p for p in passes if any(name in p.operators for name in names)] + [
-            p for p in passes if not p.operators
+        return [
+            *(p for p in passes if has_complex and complex in p.operators),
+            *(p for p in passes if any(name in p.operators for name in names)),
+            *(p for p in passes if not p.operators),
         ]
 
     rewrites, largest, changed = 0, 50, True
@@ -35,7 +40,8 @@ def run_passes(graph: Graph, passes: Sequence[Pass], tally: Tally) -> None:
             for node in graph.nodes:
                 if node.op != "call_function" or node.target is operator.getitem:
                     continue
-                if applied := next((p for p in candidates(node.target) if _apply(p, node)), None):
+                has_complex = any(map(is_complex, (node, *node.all_input_nodes)))
+                if applied := next((p for p in candidates(node.target, has_complex) if _apply(p, node)), None):
                     tally.record(applied, origin_of(node))
                     rewrites, largest, changed = rewrites + 1, max(largest, len(graph.nodes)), True
                     if rewrites > _MAX_REWRITES_PER_NODE * largest:

@@ -80,6 +80,12 @@ def is_float(node: Node) -> bool:
     return isinstance(node.meta.get("val"), Tensor) and dtype_of(node).is_floating_point
 
 
+def is_complex(node: Node) -> bool:
+    """Whether any of the node's results is."""
+    val = node.meta.get("val")
+    return any(isinstance(x, Tensor) and x.is_complex() for x in (val if isinstance(val, tuple | list) else [val]))
+
+
 def origin_of(node: Node) -> Origin:
     return node.meta.get("origin", Origin())
 
@@ -186,6 +192,9 @@ def _infer(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     kwargs = {key: _materialize(arg) for key, arg in kwargs}
     if isinstance(op, OpOverload) and any(p.name == "device" and p.kwarg_only for p in op._schema.arguments):
         kwargs["device"] = "meta"
+    if op is aten.istft.default:  # it reads the window's values, so it runs on no meta tensor
+        ones = (torch.ones_like(x, device="cpu") if isinstance(x, Tensor) else x for x in _materialize(args))
+        return op(*ones).to("meta")
     try:
         return op(*_materialize(args), **kwargs)
     except (RuntimeError, NotImplementedError) as error:

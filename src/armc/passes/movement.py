@@ -12,6 +12,7 @@ from armc.errors import CannotLowerError
 from armc.graph.symbol import arguments, aten, dtype_of, shape_of, tensor_of
 from armc.registry import decomposes, rewrites
 
+_FEW_COPIES = 4
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 
 
@@ -153,12 +154,16 @@ def decompose_roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
 
 @decomposes(aten.pad)
 def decompose_pad(x: Tensor, amounts: list[int], mode: str, value: float | None) -> Tensor:
-    """reflecting, replicating and circular padding -> constant indexing"""
+    """reflecting, replicating and circular padding -> constant indexing, or flipped slices"""
     if mode == "constant":
         return aten.constant_pad_nd(x, amounts, value or 0)
     for index in range(len(amounts) // 2):
-        positions = torch.arange(x.shape[-1 - index], dtype=torch.float64)[None, None]
-        x = x.index_select(-1 - index, aten.pad(positions, amounts[2 * index : 2 * index + 2], mode).long().flatten())
+        dim, (before, after) = -1 - index, amounts[2 * index : 2 * index + 2]
+        if mode == "reflect" and min(before, after) >= 0 and max(before, after) > _FEW_COPIES:
+            x = torch.cat([x.narrow(dim, 1, before).flip(dim), x, x.narrow(dim, -1 - after, after).flip(dim)], dim)
+        else:
+            positions = torch.arange(x.shape[dim], dtype=torch.float64)[None, None]
+            x = x.index_select(dim, aten.pad(positions, [before, after], mode).long().flatten())
     return x
 
 
@@ -190,6 +195,11 @@ def decompose_unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
     if size == step:
         return x.narrow(dim, 0, count * size).unflatten(dim, (count, size)).movedim(dim + 1, -1)
+    if (blocks := math.ceil(size / step)) < min(count, size):  # a frame is some blocks of `step` in a row
+        x = x.movedim(dim, -1)
+        rows = aten.constant_pad_nd(x, [0, (count + blocks - 1) * step - x.shape[-1]]).unflatten(-1, (-1, step))
+        pieces = [rows[..., block : block + count, : size - block * step] for block in range(blocks)]
+        return torch.cat(pieces, -1).movedim(-2, dim)
     if count < size:
         return torch.stack([x.narrow(dim, index * step, size).movedim(dim, -1) for index in range(count)], dim)
     return torch.stack([aten.slice(x, dim, tap, tap + (count - 1) * step + 1, step) for tap in range(size)], -1)
