@@ -1,18 +1,13 @@
-"""Seeded random graphs with odd shapes, broadcasts, permutes and shared tensors.
-
-`python -m tests.operators.random_graphs FIRST LAST VARIANT...` runs more of them than the tests do.
-"""
+"""Seeded random graphs with odd shapes, broadcasts, permutes and shared tensors."""
 
 import math
 import random
-import sys
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from .case import Case, Function, fixed
-from .harness import Harness
 
 LENGTHS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17)
 MAX_ELEMENTS = 20_000
@@ -173,34 +168,99 @@ STEPS = (unary, binary, permute, along_axis, convolve) * 3 + (with_constant, res
 STEPS += (with_own_mean, pad, matmul, resize, normalize, shuffle, shuffle, residual)
 
 
-def _first_inputs(r):
+# These jump, so that no accuracy can be asked of them. A command stream must still give their TOSA's integers.
+
+
+def compare(r, x):
+    test = r.choice((torch.gt, torch.ge, torch.eq, torch.ne))
+    return r.choice((test, lambda x, y: test(x, 0), lambda x, y: x.masked_fill(test(y, 0), 0), torch.logical_xor))
+
+
+def on_integers(r, x):
+    if x.is_floating_point():
+        raise TypeError
+    count = r.randint(1, 5)
+    return r.choice(
+        (
+            *(torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor, lambda x, y: x >> y.abs(), lambda x, y: ~x),
+            *(lambda x, y: x >> count, lambda x, y: x << 1, lambda x, y: x // count, lambda x, y: x % (count + 1)),
+            *(lambda x, y: x.clamp(-count, 3), lambda x, y: x & count, lambda x, y: x.abs()),
+        )
+    )
+
+
+def convert(r, x):
+    gain = r.choice((1, 5)) if x.is_floating_point() else 1
+    dtype = r.choice((torch.float32, torch.float32, torch.int32, torch.int32, torch.int16, torch.int8, torch.bool))
+    return lambda x: (x * gain if gain > 1 else x).to(dtype)
+
+
+def choose(r, x):
+    dim = r.randrange(x.dim())
+    return r.choice(
+        (
+            lambda x: x.argmax(dim),
+            lambda x: x.argmin(dim, True),
+            lambda x: x.gather(dim, x.argmax(dim, True)),
+            lambda x: fixed(x.shape[dim], 3)[x.argmax(dim)],
+            lambda x: (x > 0).any(dim),
+            lambda x: (x > 0).sum(dim),
+            lambda x: x.topk(2, dim).values,
+        )
+    )
+
+
+def crop(r, x):
+    dim = r.randrange(x.dim())
+    start = r.randrange(x.shape[dim])
+    return partial(torch.narrow, dim=dim, start=start, length=r.randint(1, x.shape[dim] - start))
+
+
+def long_window(r, x):
+    """Near and beyond what the NPU's registers hold."""
+    rank, channels = x.dim() - 2, x.shape[1]
+    kernel = [r.choice((1, 2)) for _ in range(rank)]
+    kernel[r.randrange(rank)] = r.choice((33, 64, 65, 130, 257, 300))
+    padding, groups = [size // 2 for size in kernel], r.choice((1, channels))
+    convolution = getattr(F, f"conv{rank}d")
+    return r.choice(
+        (
+            lambda x: convolution(x, weights(channels, channels // groups, *kernel), padding=padding, groups=groups),
+            partial(getattr(F, f"max_pool{rank}d"), kernel_size=kernel, stride=1, padding=padding),
+        )
+    )
+
+
+ALL_STEPS = (*STEPS, *(compare, on_integers, convert, crop) * 2, choose, crop, join, long_window)
+OF_TWO = (binary, join, matmul, compare, on_integers)
+
+
+def input_shapes(r):
     lengths = r.choice((LENGTHS, (4, 6, 8, 12, 16, 24, 32)))  # some passes take only larger tensors
     shape = [r.choice(lengths) for _ in range(r.choice((1, 2, 3, 3, 4, 4, 4, 4, 5)))]
     shape[0] = r.choice((1, 1, 1, 2, 3)) if len(shape) > 2 else shape[0]
     if not 4 <= math.prod(shape) <= MAX_ELEMENTS:
-        return _first_inputs(r)
+        return input_shapes(r)
     others = [[r.choice((1, length, length)) for length in shape[r.choice((0, 0, 1)) :]] for _ in range(r.randrange(3))]
     return [tuple(shape), *map(tuple, others)]
 
 
-def random_case(seed):
-    r = random.Random(seed)
-    torch.manual_seed(seed)
-    shapes, steps = _first_inputs(r), []
-    tensors, count = [torch.randn(shape) for shape in shapes], r.randint(2, 8)
+def random_function(r, inputs, choices=STEPS, max_elements=MAX_ELEMENTS):
+    """A function of tensors like `inputs`, made of a few of the `choices` of step."""
+    tensors, count, steps = list(inputs), r.randint(2, 8), []
     while len(steps) < count:
-        step, first = r.choice(STEPS), r.choice((len(tensors) - 1 if steps else 0, r.randrange(len(tensors))))
-        operands = [first, r.randrange(len(tensors))] if step in (binary, join, matmul) else [first]
+        step, first = r.choice(choices), r.choice((len(tensors) - 1 if steps else 0, r.randrange(len(tensors))))
+        operands = [first, r.randrange(len(tensors))] if step in OF_TWO else [first]
         try:
             function = step(r, tensors[first])
             y = function(*(tensors[operand] for operand in operands))
-        except RuntimeError, IndexError, ValueError, AttributeError:  # the step does not fit these shapes
+        except RuntimeError, IndexError, ValueError, AttributeError, TypeError:  # the step does not fit these tensors
             continue
-        if 2 <= y.numel() <= MAX_ELEMENTS and y.dim() <= 7 and 0.05 < y.std() < 20:
+        if 2 <= y.numel() <= max_elements and y.dim() <= 7 and 0.05 < y.float().std() < 20:
             steps.append((function, operands))
             tensors.append(y)
     read = {operand for _, operands in steps for operand in operands}
-    outputs = [index for index in range(len(shapes), len(tensors)) if index not in read or r.random() < 0.1]
+    outputs = [index for index in range(len(inputs), len(tensors)) if index not in read or r.random() < 0.1]
 
     def forward(*inputs):
         values = list(inputs)
@@ -208,16 +268,13 @@ def random_case(seed):
             values.append(function(*(values[operand] for operand in operands)))
         return [values[index] for index in outputs]
 
+    return forward
+
+
+def random_case(seed):
+    r = random.Random(seed)
+    torch.manual_seed(seed)
+    shapes = input_shapes(r)
+    forward = random_function(r, [torch.randn(shape) for shape in shapes])
     # Noise adds up along a chain, and a slice may keep only a tensor's smallest values.
     return Case(f"seed_{seed}", Function(forward), *shapes, slack=12)
-
-
-if __name__ == "__main__":
-    first, last, *variants = sys.argv[1:]
-    with Harness() as harness:
-        for case in map(random_case, range(int(first), int(last))):
-            for variant in variants:
-                try:
-                    harness.verify(case, variant)
-                except Exception as error:
-                    print(case, variant, type(error).__name__, error, flush=True)

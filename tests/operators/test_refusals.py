@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import armc
+from armc.backends import backend
 from armc.backends.ethos_u import vela
 from armc.errors import ArmcError, InputError, UnsupportedError
-from armc.pipeline import stages
 from armc.pipeline.runner import Runner
 from armc.tosa.flatbuffer import deserialize
 
@@ -141,14 +141,14 @@ def test_unused_inputs_keep_their_place_and_stay_out_of_the_blob(harness):
 
 
 def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
-    finished = stages._finished
+    finished = backend.finished
 
     def keep_every_input(graph, tally):
         form = finished(graph, tally)
         form.graph.inputs, form.used = graph.inputs, list(range(len(graph.inputs)))
         return form
 
-    monkeypatch.setattr(stages, "_finished", keep_every_input)
+    monkeypatch.setattr(backend, "finished", keep_every_input)
     with pytest.raises(ArmcError, match="has 2 inputs, but the graph has 4"):
         harness.compile(BY_NAME["unused_inputs"], "u55")
 
@@ -156,7 +156,11 @@ def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
 @pytest.mark.parametrize(
     ("stage", "source", "message"),
     [
-        ("aten", "@rewrites('aten', aten.tanh)\ndef wrong(node): return arguments(node)[0].sin() * 2", "ATen passes"),
+        (
+            "aten",
+            "@rewrites('aten', aten.tanh)\ndef wrong(node): return arguments(node)[0].sin() * 2",
+            "the pass wrong",
+        ),
         ("tosa", "@rewrites('tosa', 'TABLE')\ndef wrong(g, value): return value.inputs[0]", "TOSA and NPU passes"),
     ],
 )

@@ -35,7 +35,7 @@ NAMES: dict[object, str] = {
 # The U55 adds in one operation if it scales both operands by one whole number of 16 bits, or shifts the coarser one
 # by a fixed count and scales the other. Vela also accepts two different whole numbers, and then drops the larger.
 _EQUAL_FACTOR = 1 << 14
-_COARSE_FACTOR = {torch.int8: 1 << 19, torch.int16: 1 << 14}
+COARSE_FACTOR = {torch.int8: 1 << 19, torch.int16: 1 << 14}
 
 
 def _aligned(g: Context, *operands: View) -> tuple[list[Value], View]:
@@ -88,7 +88,7 @@ def _quantized(g: Context, op: str, a: Value, b: Value) -> Value:
     else:
         coarse = max(a.encoding.step, b.encoding.step)
         ratios = [_ratio(x.encoding.step / coarse, op) for x in (a, b)]
-        factor = _EQUAL_FACTOR if min(ratios) == 1 else _COARSE_FACTOR[a.dtype]
+        factor = _EQUAL_FACTOR if min(ratios) == 1 else COARSE_FACTOR[a.dtype]
         operands = (g.widen(x, factor * ratio) for x, ratio in zip((a, b), ratios, strict=True))
         result = g.elementwise(op, *operands, encoding=Encoding(torch.int32, coarse / factor))
     return result if result.dtype is torch.bool else g.requantize(result, g.out)

@@ -47,7 +47,7 @@ class Bounds:
     def _of(self, value: Value) -> Interval:
         if value.is_constant:
             return int(value.data.min()), int(value.data.max())
-        if value.dtype is torch.bool:
+        if value.dtype is torch.bool or value.attrs.get("was_bool"):
             return 0, 1
         if value.dtype is not torch.int32:
             return value.encoding.limits

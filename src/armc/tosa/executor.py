@@ -221,11 +221,11 @@ def _resize(value: Value) -> Kernel:
 
 
 class Executor:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kernels: Callable[[Value], Kernel] = kernel_for) -> None:
         self.graph = graph
         self.operators = graph.operators()
         self.last_reader = {operand: value for value in self.operators for operand in value.inputs}
-        self.kernel = cache(kernel_for)
+        self.kernel = cache(kernels)
 
     def trace(self, inputs: Sequence[Tensor], wanted: Collection[Value]) -> dict[Value, Tensor]:
         """The elements of every value in `wanted`."""

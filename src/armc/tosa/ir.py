@@ -116,7 +116,7 @@ class Graph:
         return users
 
     def copy(self) -> Graph:
-        twins = {x: Value("INPUT", (), x.shape, x.encoding, {}, x.origin) for x in self.inputs}
+        twins = {x: Value("INPUT", (), x.shape, x.encoding, x.attrs, x.origin) for x in self.inputs}
         for old in self.operators():
             inputs = tuple(twins[operand] for operand in old.inputs)
             twins[old] = Value(old.op, inputs, old.shape, old.encoding, old.attrs, old.origin)
@@ -127,6 +127,12 @@ class Graph:
         lines = []
         for value, name in names.items():
             words = [names[operand] for operand in value.inputs]
-            words += [f"{key}={attr}" for key, attr in value.attrs.items() if not isinstance(attr, torch.Tensor)]
+            words += [f"{key}={text}" for key, attr in value.attrs.items() if (text := _brief(attr))]
             lines.append(f"{name} = {value!r}({', '.join(words)})  # {value.origin.layer}")
         return "\n".join([*lines, "return " + ", ".join(names[value] for value in self.outputs)])
+
+
+def _brief(attr: object) -> str | None:
+    if not isinstance(attr, torch.Tensor):
+        return str(attr)
+    return str(attr.item()) if attr.numel() == 1 else None

@@ -7,7 +7,7 @@ from armc.backends import backend
 from armc.backends.backend import Compilation, Variant, Work
 from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.passes import limits
-from armc.backends.ethos_u.search import Candidate, Goal, search
+from armc.backends.ethos_u.search import Candidate, Goal, check_compiles, search
 from armc.backends.ethos_u.vela import Vela
 from armc.errors import Refusal, UnsupportedError
 from armc.registry import Pass, Tally
@@ -22,12 +22,12 @@ class EthosU:
         self, graph: ir.Graph, refusals: Sequence[Refusal], passes: Sequence[Pass], tally: Tally
     ) -> list[Variant]:
         found = alternatives(graph, self.vela, passes, tally)
-        if refusals := [*refusals, *limits.refusals(found[0][0], self.vela.target)]:
+        if refusals := [*refusals, *limits.refusals(found[0].graph, self.vela.target)]:
             raise UnsupportedError(self.vela.target.name, refusals)
         return [backend.finished(*each) for each in found]
 
     def check(self, variants: Sequence[Variant]) -> None:
-        search([variants[-1].graph], self.vela, Goal(), rounds=0)
+        check_compiles(variants[-1].graph, self.vela)
 
     def compile(self, partitions: Sequence[Work], goal: Goal) -> list[Compilation]:
         """The partitions take turns in one scratch area, but their cycles and flash add up."""
@@ -38,12 +38,12 @@ class EthosU:
             if others and not self._meets(chosen[index], left):
                 chosen[index] = self._search(work, left)
         return [
-            Compilation(work.variants[best.form], best.tosa, best.compiled)
+            Compilation(work.variants[best.form], best.tosa, best.compiled, tuple(map(str, best.rejected)))
             for work, best in zip(partitions, chosen, strict=True)
         ]
 
     def _search(self, work: Work, goal: Goal) -> Candidate:
-        return search([variant.graph for variant in work.variants], self.vela, goal)
+        return search([variant.graph for variant in work.variants], self.vela, goal, work.samples)
 
     def _weights_in_sram(self, flash: int) -> int:
         return flash if self.vela.target.weights_in_sram else 0

@@ -1,20 +1,25 @@
 """Chooses among the forms of a graph and among Vela's schedules, with Vela's estimate as the cost."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from armc.backends.ethos_u.agreement import difference, examples_for, first_wrong_layer
+from armc.backends.ethos_u.passes.repairs.barriers import with_all_copies
 from armc.backends.ethos_u.vela import Compiled, Scheduler, Vela, VelaError
-from armc.errors import Refusal, UnsupportedError
+from armc.errors import ArmcError, Refusal, UnsupportedError
 from armc.tosa.builder import Builder
 from armc.tosa.convolution import CONVOLUTIONS
 from armc.tosa.flatbuffer import Serialized, serialize
 from armc.tosa.ir import Graph, Value
+from armc.tosa.noise import Sample
 
 _SLACK = {"speed": 1, "balanced": 1.05, "size": math.inf}  # the cycles that a smaller schedule may take
 _SRAM_WORTH = 0.4  # within that slack, a hundredth more cycles must save 2.5 hundredths of the SRAM
 _UNLIMITED, _LEAST = 1 << 32, 0
+_MAX_REJECTED = 8  # then the plainest form is tried
 _BUDGET = 40 << 20
 _MACS_TO_HIDE_A_PASS = 1000  # for each element; the elementwise unit takes about as long for one as the array for 64
 
@@ -25,11 +30,24 @@ class Job(NamedTuple):
     # The U85 can chain an ADD or MUL to the operator before it. That saves a pass over the tensor, but Vela then
     # neither cascades the pair nor writes the result over an operand.
     chains: bool = True
+    cascades: bool = True
 
     @property
     def scheduler(self) -> Scheduler:
         options: Scheduler = {"optimize": "Size"} if self.limit == _LEAST else {"arena_size_limit": self.limit}
-        return options if self.chains else options | {"disable_feature": "Grouping"}
+        disabled = [name for name, is_on in (("Grouping", self.chains), ("Cascading", self.cascades)) if not is_on]
+        return options | {"disable_feature": "|".join(disabled)} if disabled else options
+
+
+class Rejection(NamedTuple):
+    """A stream that would have been chosen, but was wrong."""
+
+    job: Job
+    reason: str
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{key}={value}" for key, value in self.job.scheduler.items())
+        return f"Vela's command stream with {options} was discarded: when it was executed, {self.reason}."
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,7 @@ class Candidate:
     tosa: Serialized
     compiled: Compiled
     sram: int
+    rejected: tuple[Rejection, ...] = ()
 
     @property
     def form(self) -> int:
@@ -73,42 +92,87 @@ def _best(candidates: Sequence[Candidate], goal: Goal) -> Candidate:
     return min(quick, key=lambda c: (c.sram, c.cycles, c.flash))
 
 
-def search(forms: Sequence[Graph], vela: Vela, goal: Goal, rounds: int = 12) -> Candidate:
-    """The work depends on the graphs alone, never on a clock, so the result is repeatable."""
-    files = [serialize(graph) for graph in forms]
-    candidates: list[Candidate] = []
-    failures: list[VelaError] = []
-    tried: set[Job] = set()
+class _Trials:
+    """The jobs that Vela has been given, and what it made of them."""
 
-    def attempt(jobs: Sequence[Job]) -> None:
-        tried.update(jobs)
-        futures = [(job, vela.submit(files[job.form].content, job.scheduler)) for job in jobs]
+    def __init__(self, forms: Sequence[Graph], vela: Vela) -> None:
+        self.vela = vela
+        self.file = functools.cache(lambda form: serialize(forms[form]))
+        self.candidates: list[Candidate] = []
+        self.failures: list[VelaError] = []
+        self.tried: set[Job] = set()
+
+    def attempt(self, jobs: Sequence[Job]) -> None:
+        jobs = [job for job in jobs if job not in self.tried]
+        self.tried.update(jobs)
+        futures = [(job, self.vela.submit(self.file(job.form).content, job.scheduler)) for job in jobs]
         for job, future in futures:
             try:
                 compiled = future.result()
             except VelaError as error:
-                failures.append(error)
+                self.failures.append(error)
             else:
-                sram = compiled.fast_scratch if vela.target.dedicated_sram else compiled.scratch
-                candidates.append(Candidate(job, files[job.form], compiled, sram))
+                sram = compiled.fast_scratch if self.vela.target.dedicated_sram else compiled.scratch
+                self.candidates.append(Candidate(job, self.file(job.form), compiled, sram))
 
-    elements = _chainable_elements(forms[0]) if vela.target.family == "u85" else 0
+
+def search(forms: Sequence[Graph], vela: Vela, goal: Goal, samples: Sequence[Sample], rounds: int = 12) -> Candidate:
+    """The best candidate whose stream was executed, and gave TOSA's outputs for the samples and for noise.
+
+    The last form is the plainest, which is taken only if no other is right.
+    The work depends on the graphs alone, never on a clock, so the result is repeatable.
+    """
+    trials, plainest = _Trials(forms, vela), Job(len(forms) - 1, _UNLIMITED, chains=False, cascades=False)
+    goal = _explore(trials, forms[:-1] or forms, goal, rounds)
+    examples = examples_for(forms[-1], samples)
+    rejected: list[Rejection] = []
+    while trials.candidates and len(rejected) < _MAX_REJECTED:
+        best = _best(trials.candidates, goal)
+        if (reason := difference(best.compiled, examples)) is None:
+            return replace(best, rejected=tuple(rejected))
+        rejected.append(Rejection(best.job, reason))
+        trials.candidates = [c for c in trials.candidates if c.compiled.command_stream != best.compiled.command_stream]
+        trials.attempt([best.job._replace(cascades=False), plainest._replace(form=best.form)])
+    cautious = with_all_copies(forms[-1])
+    last = _Trials([*forms[:-1], cautious], vela)
+    last.attempt([plainest])
+    if not last.candidates:
+        raise UnsupportedError(vela.target.name, _blame(forms[-1], vela, last.failures[0]))
+    if (reason := difference(last.candidates[0].compiled, examples)) is None:
+        return replace(last.candidates[0], rejected=tuple(rejected))
+    layer = first_wrong_layer(cautious, vela, plainest.scheduler, examples)
+    advice = "so nothing was written. Please report it; until then, write the layer another way."
+    raise ArmcError(str(Refusal(layer, f"every command stream that Vela made of it is wrong ({reason}), {advice}")))
+
+
+def check_compiles(graph: Graph, vela: Vela) -> None:
+    """Raises with the layers that Vela refuses."""
+    try:
+        vela.submit(serialize(graph).content, {}).result()
+    except VelaError as error:
+        raise UnsupportedError(vela.target.name, _blame(graph, vela, error)) from None
+
+
+def _explore(trials: _Trials, forms: Sequence[Graph], goal: Goal, rounds: int) -> Goal:
+    """Fills the trials with candidates, and gives the goal that they are to be judged by."""
+    target, candidates = trials.vela.target, trials.candidates
+    elements = _chainable_elements(forms[0]) if target.family == "u85" else 0
     keeps_chains = not 0 < elements * _MACS_TO_HIDE_A_PASS < _macs(forms[0])
-    attempt([Job(0, _UNLIMITED), Job(0, _LEAST, keeps_chains)][: 1 + (rounds > 0)])
+    trials.attempt([Job(0, _UNLIMITED), Job(0, _LEAST, keeps_chains)][: 2 if rounds else 1])
     is_free = goal == Goal(goal.optimize) and goal.optimize != "size"
     runs = affordable_runs(forms[0]) if is_free else max(affordable_runs(forms[0]), len(forms) + 5)
     # If Vela is slow on this graph, and its smallest schedule is quick enough, little is left to gain.
     if runs > len(forms) or len(candidates) < 2 or _best(candidates, goal) is candidates[0]:
-        attempt([Job(form, _UNLIMITED) for form in range(1, len(forms))])
+        trials.attempt([Job(form, _UNLIMITED) for form in range(1, len(forms))])
     if not candidates:
-        raise UnsupportedError(vela.target.name, _blame(forms[0], vela, failures[0]))
-    if vela.target.weights_in_sram:
+        return goal
+    if target.weights_in_sram:
         goal = replace(goal, max_sram=goal.max_sram - max(c.flash for c in candidates))
-    for _ in range(min((runs - len(tried)) // 2, rounds)):
+    for _ in range(min((runs - len(trials.tried)) // 2, rounds)):
         best, jobs = _best(candidates, goal).job, _next_jobs(candidates, goal, keeps_chains)
         jobs += [best._replace(chains=not best.chains)] if elements else []
-        attempt([job for job in dict.fromkeys(jobs) if job not in tried][:2])
-    return _best(candidates, goal)
+        trials.attempt([job for job in dict.fromkeys(jobs) if job not in trials.tried][:2])
+    return goal
 
 
 def affordable_runs(graph: Graph) -> int:

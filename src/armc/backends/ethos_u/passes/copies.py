@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 import torch
 
-from armc.backends.ethos_u.passes.rewriter import NARROW, Form, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, Recipe
 from armc.lowering.view import grid
 from armc.registry import rewrites
+from armc.tosa.builder import Builder
 from armc.tosa.cleanup import moved_positions, under_reshapes
 from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
@@ -22,8 +23,12 @@ _MAX_PIECES = 16
 _MAX_MIXED = 512  # channels
 
 
-def copied(g: NpuRewriter, x: Value) -> Value:
-    """MAXIMUM with the lowest value is the quickest operator that changes nothing."""
+def copied(g: Builder, x: Value) -> Value:
+    """The quickest operator that changes nothing. For a narrow tensor, that is MAXIMUM with the lowest value."""
+    if x.dtype is torch.bool:
+        return g.elementwise("LOGICAL_AND", x, 1)
+    if x.dtype is torch.int32:
+        return g.elementwise("ADD", x, 0)
     lowest = g.full_like(x, x.encoding.limits[0])
     return g.rescale(g.elementwise("MAXIMUM", g.widen(x), g.widen(lowest)), 1, x.encoding)
 
@@ -67,7 +72,7 @@ def copy_operands(g: NpuRewriter, value: Value) -> Value | None:
     return g.repeat(value, copied(g, x)) if g.is_final and is_copied and _is_worth_copying(x) else None
 
 
-def _by_slices(g: NpuRewriter, shape: list[int], perms: list[int], looped: list[int]) -> Form:
+def _by_slices(g: NpuRewriter, shape: list[int], perms: list[int], looped: list[int]) -> Recipe:
     """One copy for each index of the `looped` axes, which are neighbours in the result. The others keep their order."""
     kept = [axis for axis in perms if axis not in looped]
     spans = [range(before + 1, axis + 1) for before, axis in itertools.pairwise([-1, *kept])]
@@ -86,7 +91,7 @@ def _by_slices(g: NpuRewriter, shape: list[int], perms: list[int], looped: list[
     return form
 
 
-def _sliced_forms(g: NpuRewriter, transpose: Value) -> Iterator[Form]:
+def _sliced_forms(g: NpuRewriter, transpose: Value) -> Iterator[Recipe]:
     long = [axis for axis, length in enumerate(transpose.inputs[0].shape) if length > 1]
     shape = [transpose.inputs[0].shape[axis] for axis in long]
     perms = [long.index(axis) for axis in transpose.attrs["perms"] if axis in long]
@@ -97,7 +102,7 @@ def _sliced_forms(g: NpuRewriter, transpose: Value) -> Iterator[Form]:
             yield _by_slices(g, shape, perms, looped)
 
 
-def _mixed_forms(g: NpuRewriter, transpose: Value) -> Iterator[Form]:
+def _mixed_forms(g: NpuRewriter, transpose: Value) -> Iterator[Recipe]:
     """A shuffle of the channels alone is a 1x1 convolution."""
     perms, source = transpose.attrs["perms"], under_reshapes(transpose.inputs[0])
     first = next(place for place, axis in enumerate(perms) if place != axis)

@@ -5,15 +5,24 @@ import math
 import torch
 
 from armc.backends.ethos_u.passes.copies import WORTH_A_PASS, copied, is_fresh
-from armc.backends.ethos_u.passes.rewriter import NARROW, Form, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, Recipe
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of
 from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Value
 
 
-def _is_widened(x: Value) -> bool:
+def is_widened(x: Value) -> bool:
     return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in NARROW
+
+
+def as_product(g: NpuRewriter, rescale: Value) -> Value:
+    """A RESCALE of a narrow tensor, as the output stage of a product with 1."""
+    (x,), factors = rescale.inputs, factors_of(rescale)
+    one = g.constant(torch.ones([1] * len(x.shape), dtype=x.dtype))
+    if rescale.dtype is torch.int32 and factors.item() == 1:
+        return g.elementwise("MUL", g.widen(x), g.widen(one), encoding=rescale.encoding)
+    return g.rescale(g.elementwise("MUL", g.widen(x), g.widen(one)), factors, rescale.encoding)
 
 
 @rewrites("npu", "RESCALE", "CLAMP", "TABLE")
@@ -24,10 +33,7 @@ def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
     if x.dtype not in NARROW or x.size < WORTH_A_PASS // 8:
         return None
     if value.op == "RESCALE":
-        if value.dtype not in NARROW or value.attrs["per_channel"]:
-            return None
-        one = g.constant(torch.ones([1] * len(x.shape), dtype=x.dtype))
-        return g.rescale(g.elementwise("MUL", g.widen(x), g.widen(one)), factors_of(value), value.encoding)
+        return None if value.dtype not in NARROW or value.attrs["per_channel"] else as_product(g, value)
     source = x
     while g.private(source, "RESHAPE", "TRANSPOSE"):
         source = source.inputs[0]
@@ -44,7 +50,7 @@ def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
         return None
 
     def staged(x: Value) -> Value:
-        if _is_widened(x):
+        if is_widened(x):
             return x if (source := staged(x.inputs[0])) is x.inputs[0] else g.repeat(x, source)
         if not x.is_constant or x.size == 1 or value.size < 64:
             return x
@@ -69,7 +75,7 @@ def reduce_across_pixels(g: NpuRewriter, value: Value) -> Value | None:
     if rows * length != x.size or rows < 8 or length < 4 or x.dtype not in NARROW or rows > 65536:
         return None
 
-    def form(halvings: int) -> Form:
+    def form(halvings: int) -> Recipe:
         def reduce(x: Value) -> Value:
             for _ in range(halvings):
                 half = math.ceil(x.shape[axis] / 2)

@@ -3,12 +3,10 @@
 import functools
 import itertools
 
-from armc.backends.ethos_u.passes.int32 import folded, is_not_negative, shifted_down
+from armc.backends.ethos_u.passes.int32 import LEFT, RIGHT, folded, is_not_negative, shifted_down
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.ir import INT32, Value
-
-_LEFT, _RIGHT = "LOGICAL_LEFT_SHIFT", "ARITHMETIC_RIGHT_SHIFT"
 
 
 def _bits(x: Value) -> int:
@@ -46,10 +44,10 @@ def bitwise_by_fields(g: NpuRewriter, value: Value) -> Value:
     cuts = list(range(max(_bits(x), _bits(y)) + 1))
     if y.is_constant:
         cuts = [0, *(bit for bit in range(1, 32) if ((y.data >> bit ^ y.data >> bit - 1) & 1).any())]
-    upper = {bit: op(_LEFT, op(_RIGHT, x, bit), bit) if bit else x for bit in cuts}
-    both = op("MUL", upper[cuts[-1]], op("MUL", op(_RIGHT, y, 31), -1))
+    upper = {bit: op(LEFT, op(RIGHT, x, bit), bit) if bit else x for bit in cuts}
+    both = op("MUL", upper[cuts[-1]], op("MUL", op(RIGHT, y, 31), -1))
     for low, high in itertools.pairwise(cuts):
-        is_set = op("SUB", op(_RIGHT, y, low), op("MUL", op(_RIGHT, y, low + 1), 2))
+        is_set = op("SUB", op(RIGHT, y, low), op("MUL", op(RIGHT, y, low + 1), 2))
         both = op("ADD", both, op("MUL", op("SUB", upper[low], upper[high]), is_set))
     if value.op != "BITWISE_AND":  # x - (x & y) has no bit in common with y
         both = op("ADD", op("SUB", x, both), y if value.op == "BITWISE_OR" else op("SUB", y, both))

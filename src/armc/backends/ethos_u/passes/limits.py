@@ -1,12 +1,13 @@
 """What is left after the NPU passes that a target cannot run, or that Vela would get wrong."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
-from armc.backends.ethos_u.passes.rewriter import NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter
 from armc.backends.ethos_u.passes.substitutes import MAX_GATHERED
 from armc.backends.ethos_u.targets import Target
 from armc.errors import Refusal
@@ -15,6 +16,7 @@ from armc.tosa.builder import replaced
 from armc.tosa.convolution import CONVOLUTIONS, Convolution
 from armc.tosa.ir import Graph, Value
 
+MAX_PADDING = 127
 _MAX_LENGTH = 65536  # of an axis, which the NPU holds in 16 bits
 _ONLY_U85 = "use an Ethos-U85 or --cpu-fallback"
 _ON_BOOLS = ("EQUAL", "GREATER", "GREATER_EQUAL", "SELECT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGICAL_XOR")
@@ -27,23 +29,25 @@ U55_LACKS = {
 }
 
 
-def _loses_zero_point(value: Value) -> bool:
-    """Vela folds a PAD with zeros into the convolution after it, and then forgets the input's zero point."""
-    return value.op == "PAD" and value.attrs["pad_const"].item() == 0 and value.encoding.zero_point != 0
+def _is_folded_wrongly(value: Value) -> bool:
+    """Vela folds a PAD with zeros into the convolution after it, forgets the zero point, and ignores MAX_PADDING."""
+    if value.op != "PAD" or value.attrs["pad_const"].item() != 0 or value.dtype not in NARROW:
+        return False
+    return value.encoding.zero_point != 0 or max(value.attrs["padding"]) > MAX_PADDING
+
+
+def padded_by_concat(g: NpuRewriter, x: Value, padding: Sequence[int], filler: int) -> Value:
+    for axis in range(len(x.shape)):
+        amounts = padding[2 * axis : 2 * axis + 2]
+        before, after = ([g.full_like(x, filler, replaced(x.shape, axis, n))] if n else [] for n in amounts)
+        x = g.concat([*before, x, *after], axis)
+    return x
 
 
 @rewrites("npu", "PAD")
 def pad_by_concat(g: NpuRewriter, value: Value) -> Value | None:
-    """a PAD that Vela would fold into a convolution with the wrong zero point -> CONCAT"""
-    if not _loses_zero_point(value):
-        return None
-    (x,), padding = value.inputs, value.attrs["padding"]
-    for axis in range(len(x.shape)):
-        before, after = (
-            [g.full_like(x, 0, replaced(x.shape, axis, n))] if n else [] for n in padding[2 * axis : 2 * axis + 2]
-        )
-        x = g.concat([*before, x, *after], axis)
-    return x
+    """a PAD that Vela would fold into a convolution wrongly -> CONCAT"""
+    return padded_by_concat(g, value.inputs[0], value.attrs["padding"], 0) if _is_folded_wrongly(value) else None
 
 
 @rewrites("npu", "RESCALE")
@@ -77,7 +81,7 @@ def split_transposes(g: NpuRewriter, value: Value) -> Value | None:
 
 
 def _reason(value: Value, target: Target) -> str | None:
-    if _loses_zero_point(value):
+    if _is_folded_wrongly(value):
         return "Vela would miscompile this padding; enable the pass pad-by-concat"
     if value.op in CONVOLUTIONS and (channels := max(value.shape[3], value.inputs[0].shape[3])) > _MAX_LENGTH:
         return f"it has {channels} channels and the NPU takes {_MAX_LENGTH}; split the layer"

@@ -12,7 +12,7 @@ from armc.tosa.driver import Rewriter
 from armc.tosa.flatbuffer import serialize
 from armc.tosa.ir import Graph, Value
 
-Form = Callable[[Value], Value]
+Recipe = Callable[[Value], Value]
 
 NARROW = (torch.int8, torch.int16)  # the types of tensors in memory; wider ones stay inside an operation
 WHOLE_GRAPH = "GRAPH"  # in place of an operator: the pass gets a size in bytes, and returns the values that it changed
@@ -34,7 +34,7 @@ class NpuRewriter(Rewriter):
         self.is_final = is_final  # whether each value's readers are settled
         self.has_reshaped = False
 
-    def cheapest(self, key: object, x: Value, forms: Sequence[Form]) -> int:
+    def cheapest(self, key: object, x: Value, forms: Sequence[Recipe]) -> int:
         """Which way to compute one thing from `x` costs least. The first wins unless another is clearly better.
 
         `key` is what the answer depends on, so that like layers are priced once.
@@ -45,7 +45,7 @@ class NpuRewriter(Rewriter):
             self._choices[key] = costs.index(min(costs))
         return self._choices[key]
 
-    def _submit(self, form: Form, x: Value) -> Future[Compiled]:
+    def _submit(self, form: Recipe, x: Value) -> Future[Compiled]:
         stand_in = self.input(x.shape, x.encoding)
         return self.vela.submit(serialize(Graph([stand_in], [form(stand_in)])).content, {})
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from armc.backends.ethos_u.passes.rewriter import Form, NpuRewriter
+from armc.backends.ethos_u.passes.rewriter import NpuRewriter, Recipe
 from armc.registry import rewrites
 from armc.tosa.builder import Builder
 from armc.tosa.cleanup import moved_positions, under_reshapes
@@ -57,7 +57,7 @@ def _fold(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1)
     return folded, x
 
 
-def _folded_width(g: Builder, layer: Convolution, outputs: int) -> Form:
+def _folded_width(g: Builder, layer: Convolution, outputs: int) -> Recipe:
     def form(x: Value) -> Value:
         folded, cells = _fold(g, layer, x, 1, outputs)
         return folded.build(g, cells)
@@ -65,7 +65,7 @@ def _folded_width(g: Builder, layer: Convolution, outputs: int) -> Form:
     return form
 
 
-def _gathered(g: Builder, layer: Convolution, fold_rows: bool) -> Form:
+def _gathered(g: Builder, layer: Convolution, fold_rows: bool) -> Recipe:
     """The taps along the width as channels, by copying an input that has very few."""
 
     def form(x: Value) -> Value:
@@ -220,7 +220,7 @@ def shuffle_by_concat(g: NpuRewriter, value: Value) -> Value | None:
     if not torch.equal(parts, parts[:, :1] + torch.arange(width)[:, None] * channels):
         return None
 
-    def form(whole: bool) -> Form:
+    def form(whole: bool) -> Recipe:
         def shuffle(x: Value) -> Value:
             pieces = [layer.channels(part).build(g, x) for part in ([parts[:, 0].flatten()] if whole else parts[:, 0])]
             pieces = [g.repeat(activation, piece, shape=piece.shape) for piece in pieces] if activation else pieces
