@@ -57,7 +57,7 @@ def verify_build(
         inputs = [x.numpy() for x in sample]
         if exact and number < checked:
             exact(*inputs)
-        expected, actual = network.eager([*sample, *state]), runner(*inputs)
+        expected, actual = network.reference([*sample, *state]), runner(*inputs)
         state = [y.contiguous() for y in expected[count:]]
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
             scorer.add(floats, ours)
@@ -138,7 +138,7 @@ def _beside_reference(tosa: bytes) -> Step:
         for index, (y, theirs) in enumerate(zip(results, pickle.loads(child.stdout), strict=True)):
             theirs = theirs.reshape(y.shape)
             if y.dtype.kind == "f":  # TOSA leaves the order of float sums open
-                checks.check_rewrites([torch.tensor(theirs)], [torch.tensor(y)], "armc's executor", least=40)
+                checks.check_close([torch.tensor(theirs)], [torch.tensor(y)], "armc's executor", least=40)
             elif not np.array_equal(y, theirs):
                 raise ArmcError(f"the TOSA reference model differs in {(y != theirs).sum()} values of output {index}")
         return results
