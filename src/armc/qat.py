@@ -63,7 +63,7 @@ def prepare_qat(
     with open_backend(chosen) as backend:
         check_support(rewritten, backend)
     route = Route(rewritten.network, data, settings)
-    graph = route.quantize(route.wishes, Tally(), for_training=True).graph
+    graph = route.quantize(route.policy, Tally(), for_training=True).graph
     twin = rewrite(import_program(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
     trainable = Trainable(graph, _learned(graph, rewritten.network.graph, twin), network.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None

@@ -12,7 +12,7 @@ from armc.measure.hardware import Hardware
 from armc.pipeline.data import Data
 from armc.pipeline.settings import Settings
 from armc.quantize.headroom import add_headroom
-from armc.quantize.plan import Wishes
+from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized, quantize
 from armc.quantize.prequantized import OwnScales, is_quantized
 from armc.registry import Tally
@@ -39,22 +39,22 @@ class Route:
             self.assumed.append("Accuracy on real data was not measured; add --calib DATA.")
         self.source = self.data if needs_data else "none"
         self.calibration = calibration_for(network, data.samples)
-        self.wishes = Wishes(**settings.profile.quantization.model_dump())
+        self.policy = Policy(**settings.profile.quantization.model_dump())
         if settings.min_sqnr is not None:
-            self.wishes = replace(self.wishes, min_sqnr=settings.min_sqnr)
+            self.policy = replace(self.policy, min_sqnr=settings.min_sqnr)
         if settings.qat_steps and (self.own or not settings.target.integer):
             raise InputError("--qat-steps is for a float model and an integer target; leave it out")
         if settings.qat_steps and not self.calibration.held_out:
             raise InputError("--qat-steps needs at least 8 samples, so that some can judge the result; add more")
 
-    def quantize(self, wishes: Wishes, tally: Tally, for_training: bool) -> Quantized:
+    def quantize(self, policy: Policy, tally: Tally, for_training: bool) -> Quantized:
         passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
         if self.data != "calibration":
             passes = [rule for rule in passes if "real data" not in rule.needs]
         if for_training:
             passes = [rule for rule in passes if "no training" not in rule.needs]
         method = self.own.quantize if self.own else partial(quantize, self.graph)
-        quantized = method(self.calibration, hardware, wishes, passes, tally)
+        quantized = method(self.calibration, hardware, policy, passes, tally)
         if self.data in _HEADROOM:
             add_headroom(quantized.graph, self.calibration.pairs, _HEADROOM[self.data])
         return quantized

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from armc.graph.formulas import formula_of
@@ -20,6 +21,7 @@ from armc.graph.symbol import (
     shape_of,
     sole_user,
 )
+from armc.tosa.ir import Encoding
 
 
 @dataclass(eq=False)
@@ -37,6 +39,9 @@ class Group:
     @property
     def is_output(self) -> bool:
         return any(user.op == "output" for node in self.leaves for user in node.users)
+
+    def member_encoding(self, node: Node, shared: Encoding) -> Encoding:
+        return replace(shared, scale=torch.tensor(shared.step * self.gains.get(node, 1.0)).item())
 
 
 def is_ceiling(node: Any) -> bool:

@@ -7,18 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from armc.errors import InputError
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten, copy_graph, is_constant, is_float, origin_of
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
-from armc.quantize.choices import prune_weights
-from armc.quantize.plan import Plan, Wishes
+from armc.quantize.choices import Choices, choose
+from armc.quantize.policy import Policy, clip_ranges, coarsen_weights, compensate_rounding, prune_weights, widen_tensors
 from armc.quantize.ranges import encoding_for
-from armc.quantize.weights import Allocation, Rounded, measured_noise
+from armc.quantize.statistics import Statistics, gather
 from armc.registry import Pass, Tally
-
-_CORRECTIONS = 3
 
 
 @dataclass
@@ -34,57 +31,54 @@ class Quantized:
 
 @torch.no_grad()
 def quantize(
-    graph: Graph, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
+    graph: Graph, calibration: Calibration, hardware: Hardware, policy: Policy, passes: Sequence[Pass], tally: Tally
 ) -> Quantized:
     graph = copy_graph(graph)
     for rule in (rule for rule in passes if rule.kind == "transform"):
         for node in rule.function(graph, calibration, hardware, **rule.options):
             tally.record(rule, origin_of(node))
-    plan = Plan(graph, calibration, hardware, wishes)
-    for rule in (rule for rule in passes if rule.kind != "transform"):
-        for node in rule.function(plan, **rule.options):
+    policies = [rule for rule in passes if rule.kind != "transform"]
+    for rule in policies:
+        policy = rule.function(policy, **rule.options)
+    statistics = gather(graph, calibration, policy)
+    choices = choose(statistics, policy, hardware)
+    affected = _affected(statistics, choices)
+    for rule in policies:
+        for node in affected.get(rule.name, ()):
             tally.record(rule, origin_of(node))
-    if unknown := set(wishes.wide_tensors or ()) - {group.name for group in plan.groups}:
-        raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
-    coarseness, rounded = _round_weights(plan)
-    for rule in (rule for rule in passes if rule.name == prune_weights.name):
-        for node in rounded.pruned:
-            tally.record(rule, origin_of(node))
-    for node, encoding in plan.encodings().items():
+    _annotate(statistics, choices)
+    wide = [group.name for group in statistics.groups if group in choices.wide]
+    return Quantized(graph, wide, choices.coarseness, choices.weights.bits, _shares(statistics, choices))
+
+
+def _annotate(statistics: Statistics, choices: Choices) -> None:
+    for node, encoding in choices.encodings.items():
         node.meta["encoding"] = encoding
-    for node, histogram in plan.observed.histograms.items():
+    for node, histogram in statistics.histograms.items():
         node.meta["range"] = min(histogram.lows), max(histogram.highs)
-    for node, data in rounded.constants.items():
-        node.meta |= {"val": data} | ({"steps": rounded.steps[node]} if node in rounded.steps else {})
-    wide = [group.name for group in plan.groups if group in plan.wide]
-    return Quantized(plan.graph, wide, coarseness, rounded.bits, _shares(plan, rounded.noise))
+    for node, data in choices.weights.constants.items():
+        node.meta["val"] = data
+    for node, steps in choices.weights.steps.items():
+        node.meta["steps"] = steps
 
 
-def _round_weights(plan: Plan) -> tuple[float | None, Rounded]:
-    allocation = Allocation(plan)
-    if plan.wishes.coarseness or not plan.coarsens or not allocation.layers:
-        return plan.wishes.coarseness, allocation.round(plan.wishes.coarseness)
-    spare, finest = plan.allowed_noise - plan.activation_noise, allocation.finest_noise()
-    coarseness = allocation.coarseness_for(spare)
-    rounded = allocation.round(coarseness)
-    # The prediction is first-order and comes from the fitted samples, so others have the last word.
-    for _ in range(_CORRECTIONS if plan.calibration.held_out else 0):
-        if (predicted := sum(rounded.noise.values())) <= 1.2 * finest:
-            break
-        excess = measured_noise(plan, rounded.constants, plan.calibration.held_out) / predicted
-        if excess * (predicted - finest) <= 1.15 * (spare - finest):
-            break
-        coarseness = allocation.coarseness_for(finest + (spare - finest) / excess)
-        rounded = allocation.round(coarseness)
-    return coarseness, rounded
+def _affected(statistics: Statistics, choices: Choices) -> dict[str, list[Node]]:
+    """By the name of a policy."""
+    layers = [node for node in statistics.graph.nodes if node.target in WEIGHTED]
+    return {
+        clip_ranges.name: [group.members[0] for group in statistics.groups if group not in choices.wide],
+        compensate_rounding.name: layers,
+        widen_tensors.name: [group.members[0] for group in statistics.groups if group in choices.widened],
+        coarsen_weights.name: layers,
+        prune_weights.name: choices.weights.pruned,
+    }
 
 
-def _shares(plan: Plan, weight_noise: dict[Node, float]) -> dict[str, float]:
+def _shares(statistics: Statistics, choices: Choices) -> dict[str, float]:
     noise: dict[str, float] = defaultdict(float)
-    for node, group in plan.group_of.items():
-        noise[origin_of(node).layer] += weight_noise.get(node, 0) + plan.sensitivity.noise[node] * (
-            group not in plan.wide
-        )
+    for node, group in statistics.group_of.items():
+        rounding = 0 if group in choices.wide else statistics.sensitivity.noise[node]
+        noise[origin_of(node).layer] += choices.weights.noise.get(node, 0) + rounding
     return {layer: part / (sum(noise.values()) or 1) for layer, part in noise.items()}
 
 

@@ -1,105 +1,100 @@
-"""Which tensors get 16 bits, and how much noise the model may have."""
+"""The search for the tensors whose error is worth 16 bits."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch.fx import Node
 
 from armc.graph.formulas import formula_of
 from armc.graph.primitives import ARITHMETIC, VIEWS
 from armc.graph.symbol import aten, is_constant
-from armc.measure.hardware import elements
+from armc.measure.hardware import Hardware, elements
+from armc.quantize.encodings import headroom
 from armc.quantize.groups import Group
-from armc.quantize.plan import Plan
+from armc.quantize.statistics import Statistics
 
 _SRAM_WORTH = 0.3  # halving the SRAM counts as much as this power of halving the cycles
 _PEAK_POWER = 4  # the sum of this power of each operator's bytes is a smooth stand-in for their maximum
 
-Move = frozenset[Group]
+Groups = frozenset[Group]
+Load = tuple[float, float]  # cycles, and the stand-in for the peak of memory
 
 
 class Widener:
     """Greedy choice among moves, each of which widens a few tensors, by noise removed per cost added."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.operators: dict[Group, set[Node]] = {group: set() for group in plan.groups}
-        for node, group in plan.group_of.items():
-            self.operators[group] |= {n for n in (node, *node.users) if n.op == "call_function" and n in plan.group_of}
-        self.moves = [(move, plan.noise(move - plan.wide)) for move in self._moves()]
-        self.cycles, self.peak = self._load({n for nodes in self.operators.values() for n in nodes}, frozenset())
-        self._increases: dict[Move, tuple[float, float]] = {}
+    def __init__(self, statistics: Statistics, hardware: Hardware, fixed: Collection[Group]) -> None:
+        self.hardware, self.group_of = hardware, statistics.group_of
+        self.operators: dict[Group, set[Node]] = {group: set() for group in statistics.groups}
+        for node, group in self.group_of.items():
+            self.operators[group] |= {n for n in (node, *node.users) if n.op == "call_function" and n in self.group_of}
+        self.moves = self._moves([group for group in statistics.groups if group not in fixed])
+        self.narrow_noise = {group: statistics.noise([group]) for group in statistics.groups}
+        self.wide_noise = {g: noise * (headroom(statistics, g) / 128) ** 2 for g, noise in self.narrow_noise.items()}
 
-    def _moves(self) -> list[Move]:
+    def _moves(self, free: list[Group]) -> list[Groups]:
         """Single tensors, and tensors that one operator needs at one width, alone and in connected sets."""
-        free = [group for group in self.plan.groups if group not in self.plan.fixed]
         moves, connected = [frozenset([group]) for group in free], {group: frozenset([group]) for group in free}
-        for node in self.plan.group_of:
+        for node in self.group_of:
             if node.target in (*ARITHMETIC, aten.bmm.default) or formula_of(node):
-                tied = [
-                    self.plan.group_of.get(x) for x in (*node.all_input_nodes, *([node] if formula_of(node) else []))
-                ]
+                tied = [self.group_of.get(x) for x in (*node.all_input_nodes, *([node] if formula_of(node) else []))]
                 moves.append(move := frozenset(group for group in tied if group in connected))
                 joined = frozenset().union(*(connected[group] for group in move))
                 connected |= dict.fromkeys(joined, joined)
         return [move for move in dict.fromkeys([*moves, *connected.values()]) if move]
 
-    def _load(self, nodes: Iterable[Node], move: Move) -> tuple[float, float]:
-        def is_wide(node: Node) -> bool:
-            return self.plan.group_of[node] in self.plan.wide or self.plan.group_of[node] in move
+    def noise(self, wide: Groups) -> float:
+        """What all activations add to the output."""
+        return math.fsum(self.wide_noise[g] if g in wide else noise for g, noise in self.narrow_noise.items())
 
+    def _load(self, groups: Iterable[Group], wide: Groups) -> Load:
+        """Of the operators that touch `groups`."""
         cycles, peaks = [], []
-        for node in nodes:
-            inputs = {x: is_wide(x) for x in node.all_input_nodes if x in self.plan.group_of and not is_constant(x)}
-            cycles.append(self.plan.hardware.cycles(node, inputs, is_wide(node)))
+        for node in set().union(*(self.operators[group] for group in groups)):
+            variables = [x for x in node.all_input_nodes if x in self.group_of and not is_constant(x)]
+            inputs = {x: self.group_of[x] in wide for x in variables}
+            cycles.append(self.hardware.cycles(node, inputs, self.group_of[node] in wide))
             if node.target not in VIEWS:
-                peaks.append(float(sum(elements(x) * (1 + is_wide(x)) for x in (node, *inputs))) ** _PEAK_POWER)
+                sizes = (elements(x) * (2 if self.group_of[x] in wide else 1) for x in (node, *inputs))
+                peaks.append(float(sum(sizes)) ** _PEAK_POWER)
         return math.fsum(cycles), math.fsum(peaks)
 
-    def _increase(self, move: Move) -> tuple[float, float]:
-        if move not in self._increases:
-            nodes = set().union(*(self.operators[group] for group in move))
-            after, before = self._load(nodes, move), self._load(nodes, frozenset())
-            self._increases[move] = after[0] - before[0], after[1] - before[1]
-        return self._increases[move]
-
-    def cost(self, move: Move) -> float:
-        """As a share of the whole."""
-        cycles, peak = self._increase(move)
-        return max(cycles / (self.cycles + 1) + _SRAM_WORTH / _PEAK_POWER * math.log1p(peak / (self.peak + 1)), 1e-4)
-
-    def widen(self, value: Callable[[float], float], enough: float, output_noise: float) -> None:
+    def widen(self, wide: Groups, value: Callable[[float], float], enough: float, output_noise: float) -> Groups:
         """Follow the best moves until the noise is low `enough`, and go back to where its `value` less the cost peaked.
 
         An output keeps its 8 bits unless they alone cause more than `output_noise`.
         """
-        plan = self.plan
-        kept = {group for group in plan.groups if group.is_output and plan.noise([group]) <= output_noise} - plan.wide
-        noise, spent = plan.activation_noise, 0.0
-        best = value(noise), set(plan.wide)
-        while noise > enough and spent < value(enough) - best[0]:
-            offers = [
-                (removed / self.cost(move), move) for move, removed in self.moves if removed > 0 and not move & kept
-            ]
-            if not offers:
-                break
-            move = max(offers, key=lambda offer: offer[0])[1]
-            spent += self.cost(move)
-            self._apply(move)
-            noise = plan.activation_noise
-            best = max(best, (value(noise) - spent, set(plan.wide)), key=lambda state: state[0])
-        plan.wide = best[1]
+        kept = {g for g, noise in self.narrow_noise.items() if g.is_output and noise <= output_noise} - wide
+        moves = [move for move in self.moves if not move & kept]
+        cycles, peak = self._load(self.operators, wide)
+        effects: dict[Groups, tuple[float, Load]] = {}  # the noise that a move removes, and the load that it adds
 
-    def _apply(self, move: Move) -> None:
-        cycles, peak = self._increase(move)
-        self.cycles, self.peak = self.cycles + cycles, self.peak + peak
-        self.plan.wide |= move
-        touched = {self.plan.group_of.get(x) for g in move for n in self.operators[g] for x in (n, *n.all_input_nodes)}
-        self._increases = {other: increase for other, increase in self._increases.items() if not other & touched}
-        self.moves = [
-            (
-                other,
-                self.plan.noise(other - self.plan.wide) if other & move else noise,
+        def cost(move: Groups) -> float:
+            """As a share of the whole."""
+            more_cycles, more_peak = effects[move][1]
+            return max(
+                more_cycles / (cycles + 1) + _SRAM_WORTH / _PEAK_POWER * math.log1p(more_peak / (peak + 1)), 1e-4
             )
-            for other, noise in self.moves
-        ]
+
+        noise, spent = self.noise(wide), 0.0
+        best = value(noise), wide
+        while noise > enough and spent < value(enough) - best[0]:
+            effects |= {move: self._effect(move, wide) for move in moves if move not in effects}
+            if not (moves := [move for move in moves if effects[move][0] > 0]):
+                break
+            move = max(moves, key=lambda move: effects[move][0] / cost(move))
+            spent += cost(move)
+            cycles += effects[move][1][0]
+            peak += effects[move][1][1]
+            wide |= move
+            touched = {self.group_of.get(x) for g in move for n in self.operators[g] for x in (n, *n.all_input_nodes)}
+            touched |= move
+            effects = {other: effect for other, effect in effects.items() if other.isdisjoint(touched)}
+            noise = self.noise(wide)
+            best = max(best, (value(noise) - spent, wide), key=lambda state: state[0])
+        return best[1]
+
+    def _effect(self, move: Groups, wide: Groups) -> tuple[float, Load]:
+        after, before = self._load(move, wide | move), self._load(move, wide)
+        removed = math.fsum(self.narrow_noise[group] for group in move - wide)
+        return removed, (after[0] - before[0], after[1] - before[1])

@@ -16,8 +16,8 @@ from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
-from armc.quantize.plan import Plan, Wishes
 from armc.quantize.points import stored_grid, with_given, without_points
+from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized, quantize
 from armc.quantize.pt2e import OPS
 from armc.registry import Pass, Tally
@@ -51,7 +51,7 @@ class OwnScales:
         ]
 
     def quantize(
-        self, calibration: Calibration, hardware: Hardware, wishes: Wishes, passes: Sequence[Pass], tally: Tally
+        self, calibration: Calibration, hardware: Hardware, policy: Policy, passes: Sequence[Pass], tally: Tally
     ) -> Quantized:
         result = Quantized(copy_graph(self.graph), [], None, None, {})
         free = {node.name for node in self._free()}
@@ -59,8 +59,7 @@ class OwnScales:
         # A 16-bit table is cheaper if its input is known to stay away from a pole.
         if free or any(node.args[0].meta["given"].dtype is torch.int16 for node in tables):
             kept = [rule for rule in passes if "free weights" not in rule.needs]
-            passes = [Pass("keep-widths", "quantize", (), _keep_widths), *kept]
-            calibrated = quantize(self.graph, calibration, hardware, replace(wishes, coarseness=None), passes, tally)
+            calibrated = quantize(self.graph, calibration, hardware, replace(policy, coarseness=None), kept, tally)
             metas = {node.name: node.meta for node in calibrated.graph.nodes}
             for node in result.graph.nodes:
                 node.meta |= {key: value for key, value in metas[node.name].items() if key in ("encoding", "range")}
@@ -92,14 +91,6 @@ def _close_loops(graph: Graph, count: int) -> None:
                 outputs[-back] = graph.call_function(aten.reshape.default, (new, list(new.meta["val"].shape)))
             outputs[-back].meta = old.meta | {"origin": origin_of(new)}
     graph.output_node().args = (outputs,)
-
-
-def _keep_widths(plan: Plan) -> list[Node]:
-    for group in plan.groups:
-        if given := [node.meta["given"].dtype for node in group.members if "given" in node.meta]:
-            plan.fixed[group] = torch.int16 in given
-    plan.wide = {group for group in plan.groups if plan.fixed.get(group, group in plan.wide)}
-    return []
 
 
 def _constant_scales(program: ExportedProgram) -> tuple[Tensor, list[Encoding]]:

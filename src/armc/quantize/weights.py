@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.evaluation import evaluate
-from armc.measure.hardware import elements
-from armc.quantize.plan import Plan
+from armc.measure.hardware import Hardware, elements
+from armc.quantize.policy import Policy
 from armc.quantize.rounding import Layer
+from armc.quantize.statistics import Statistics
+from armc.tosa.ir import Encoding
 
 FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
 _COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
@@ -33,10 +35,14 @@ class Allocation:
     So in the best allocation every weight adds the same noise per unit of what its bits cost.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.layers = plan, plan.observed.layers
-        hardware = plan.hardware
-        self.cycles = sum(hardware.cycles(node, {}, False) for node in plan.group_of if node.op == "call_function")
+    def __init__(
+        self, statistics: Statistics, policy: Policy, hardware: Hardware, encodings: dict[Node, Encoding]
+    ) -> None:
+        self.policy, self.hardware, self.encodings = policy, hardware, encodings
+        self.layers, self.sensitivity = statistics.layers, statistics.sensitivity
+        self.cycles = sum(
+            hardware.cycles(node, {}, False) for node in statistics.group_of if node.op == "call_function"
+        )
         flash = sum(5 * layer.weight.numel() + 80 * len(layer.weight) for layer in self.layers) + 20_000
         self.bit_costs = []  # the relative cost of one more bit for every weight of a layer
         for layer in self.layers:
@@ -49,16 +55,16 @@ class Allocation:
     def finest(self, layer: Layer) -> Tensor:
         steps = layer.finest
         for node in layer.nodes:  # the bias must fit the accumulator, with room for its correction
-            encoding = self.plan.encoding(node.args[0])
+            encoding = self.encodings[node.args[0]]
             limit = 2**28 if encoding.dtype is torch.int8 else 2**36
             steps = steps.maximum(node.args[2].meta["val"].abs() / encoding.step / limit)
         return steps.double()
 
     def impact(self, layer: Layer) -> Tensor:
         """Per channel, the output noise for a step of 1: in theory's proportions, and as much as a trial showed."""
-        sensitivity, zeros = self.plan.sensitivity, torch.zeros(len(layer.weight), dtype=torch.float64)
+        sensitivity, zeros = self.sensitivity, torch.zeros(len(layer.weight), dtype=torch.float64)
         gain = sum(sensitivity.gain.get(node, zeros) for node in layer.nodes)
-        theory = gain * layer.exposure(self.plan.compensates) / 12 if layer.grid is None else zeros
+        theory = gain * layer.exposure(self.policy.compensates) / 12 if layer.grid is None else zeros
         measured = sum(sensitivity.trial_noise[node] for node in layer.nodes)
         return theory * max(measured / ((theory * layer.trial_steps**2).sum().item() + 1e-30), 0.5)
 
@@ -70,7 +76,7 @@ class Allocation:
 
     def _curves(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For each layer: its impact, the steps at a coarseness of 1, and the finest and coarsest steps."""
-        curves, limit = [], _COARSEST if self.plan.wishes.min_sqnr is None else 3 * _COARSEST
+        curves, limit = [], _COARSEST if self.policy.min_sqnr is None else 3 * _COARSEST
         for layer, cost in zip(self.layers, self.bit_costs, strict=True):
             impact, finest = self.impact(layer), self.finest(layer)
             deviation = layer.deviation.double().maximum(finest)
@@ -82,12 +88,12 @@ class Allocation:
 
     def _prunings(self) -> list[tuple[float, float]]:
         """For each layer, the noise of pruning it, and the coarseness from which its cycles are worth that."""
-        hardware, prunings = self.plan.hardware, []
+        hardware, prunings = self.hardware, []
         for layer in self.layers:
             node = layer.nodes[0]
             busy = hardware.compute_cycles(node, False)
             saved = busy - max(busy / 2, hardware.fetch_cycles(node), elements(node) * hardware.pass_cycles)
-            can_prune = self.plan.prunes and self.plan.compensates and layer.groups == 1 and layer.grid is None
+            can_prune = self.policy.prunes and self.policy.compensates and layer.groups == 1 and layer.grid is None
             if can_prune and layer.weight.shape[1] % 16 == 0 and saved > busy / 4:
                 noise = _PRUNING_EXCESS * (self.impact(layer) * layer.pruning[1] ** 2).sum().item()
                 # At a coarseness c, a layer's steps trade c * log(4) of noise for a unit of cost.
@@ -112,7 +118,7 @@ class Allocation:
         for layer, curve, (added, threshold) in zip(self.layers, curves, self._prunings(), strict=True):
             steps = self.finest(layer) if curve is None else (curve[1] * math.sqrt(coarseness or 0)).clamp(*curve[2:])
             pruned = threshold < (coarseness or 0)
-            weight, drift = layer.round(steps.float(), self.plan.compensates, pruned)
+            weight, drift = layer.round(steps.float(), self.policy.compensates, pruned)
             noise = 0 if curve is None else (curve[0] * steps**2).sum().item() + added * pruned
             rounded.pruned += layer.nodes * pruned
             for node in layer.nodes:
@@ -126,13 +132,15 @@ class Allocation:
         return rounded
 
 
-def measured_noise(plan: Plan, constants: dict[Node, Tensor], indices: Sequence[int]) -> float:
+def measured_noise(statistics: Statistics, constants: dict[Node, Tensor], indices: Sequence[int]) -> float:
     """The output noise that other weights cause on some samples."""
-    weights, total = plan.observed.error_weights, 0.0
-    for batch in plan.calibration.batches(plan.graph, indices):
+    weights, total = statistics.error_weights, 0.0
+    for batch in statistics.calibration.batches(statistics.graph, indices):
         exact: dict[Node, Tensor] = {}
         changed: dict[Node, Tensor] = {}
         for results, replaced in ((exact, None), (changed, constants)):
-            evaluate(plan.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced)  # type: ignore[misc]
+            evaluate(
+                statistics.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced
+            )  # type: ignore[misc]
         total += sum(((changed[n] - exact[n]).square() * weights[n]).nan_to_num(0, 0).sum().item() for n in weights)
     return total / len(indices)

@@ -1,3 +1,0 @@
-"""Moved to `armc.measure.calibration`."""
-
-from armc.measure.calibration import Sample, calibration_for  # noqa: F401
