@@ -66,12 +66,12 @@ class Network(nn.Module):
 
 
 def test_the_float_graph_keeps_its_function(monkeypatch, tmp_path):
-    def keep_the_graph(plan):
-        graphs.append(copy_graph(plan.graph))
-        return round_weights(plan)
+    def keep_the_graph(graph, *rest):
+        graphs.append(copy_graph(graph))
+        return gather(graph, *rest)
 
-    round_weights, graphs, applied, profile = post_training._round_weights, [], set(), tmp_path / "profile.yaml"
-    monkeypatch.setattr(post_training, "_round_weights", keep_the_graph)
+    gather, graphs, applied, profile = post_training.gather, [], set(), tmp_path / "profile.yaml"
+    monkeypatch.setattr(post_training, "gather", keep_the_graph)
     profile.write_text("options: {split-by-range: {worth: 90}}")
     for seed in range(16):
         model, samples = Network(seed), [(torch.randn(1, CHANNELS, 16, 16),) for _ in range(16)]

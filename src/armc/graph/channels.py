@@ -77,6 +77,8 @@ def stream_of(
         member, place = pending.pop()
         if place is None or member.op == "output" or stream.get(member, place) != place:
             return None
+        if "fixed_encoding" in member.meta:
+            return None
         if member not in stream:
             stream[member] = place
             if shape_of(member)[place : place + 1] != (shape_of(start)[axis],) or shape_of(start)[axis] == 1:

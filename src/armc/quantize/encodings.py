@@ -29,7 +29,7 @@ def headroom(statistics: Statistics, group: Group) -> float:
 
 def encodings(statistics: Statistics, wide: Set[Group]) -> dict[Node, Encoding]:
     """Of every float tensor but weights, biases and scalars."""
-    shared = statistics.narrow | {group: _wide_encoding(statistics, group) for group in wide}
+    shared = statistics.narrow | {group: _wide_encoding(statistics, group) for group in wide if not group.pinned}
     found = {node: group.member_encoding(node, shared[group]) for node, group in statistics.group_of.items()}
     found |= {node: exact for node in found if (exact := _exact_squares(statistics, node, found))}
     for node in statistics.graph.nodes:
@@ -49,7 +49,12 @@ def _wide_encoding(statistics: Statistics, group: Group) -> Encoding:
 def _exact_squares(statistics: Statistics, node: Any, found: dict[Node, Encoding]) -> Encoding | None:
     """32 bits for squares on their way into a sum, if one loud row would round a quiet row's to nothing."""
     total = sole_user(node)
-    if not is_square(node) or total not in statistics.histograms or not _sums_channels(total):
+    if (
+        "fixed_encoding" in node.meta
+        or not is_square(node)
+        or total not in statistics.histograms
+        or not _sums_channels(total)
+    ):
         return None
     count, x = shape_of(node)[-1], found[node.args[0]]
     if found[node].step < min(statistics.histograms[total].lows) / count / 8 or count > 4096:

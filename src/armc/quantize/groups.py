@@ -30,6 +30,7 @@ class Group:
     gains: dict[Node, float] = field(default_factory=dict)  # of the members whose scale is a multiple of the group's
     sources: list[Node] = field(default_factory=list)  # where rounding happens
     leaves: list[Node] = field(default_factory=list)  # what is read from outside, which sets the range
+    pinned: Encoding | None = None  # from `meta["fixed_encoding"]`
     name: str = ""  # the layer where it begins, and its number there
 
     @property
@@ -64,7 +65,8 @@ def _scaled_inputs(node: Any) -> list[Node]:
     if node.target is not aten.mul.Tensor or not is_float(node) or (scalar_of(node.args[1]) or 0) <= 0:
         return []
     source, views = views_above(node.args[0])
-    return [source, *views] if sole_user(source) and source.op == "call_function" and not shared_inputs(source) else []
+    is_free = source.op == "call_function" and not shared_inputs(source) and "fixed_encoding" not in source.meta
+    return [source, *views] if sole_user(source) and is_free else []
 
 
 def _repetitions(graph: Graph, weight_users: Sequence[list[Node]]) -> list[list[Node]]:
@@ -97,11 +99,18 @@ def find_groups(
             groups.update(dict.fromkeys(other.members, kept))
 
     inside: dict[Node, list[Node]] = {}
+    pinned: dict[Node, Encoding] = {}
     for node in graph.nodes:
-        inside[node] = shared_inputs(node) or _scaled_inputs(node)
+        operands = [] if "fixed_encoding" in node.meta else shared_inputs(node) or _scaled_inputs(node)
+        if "fixed_encoding" in node.meta:
+            pinned[node] = node.meta["fixed_encoding"]
+        elif len(operands) == 1 and operands[0] in pinned:
+            pinned[node] = pinned[operands[0]]
+        # Other values may not fit a fixed encoding, so it is converted where they meet.
+        inside[node] = [x for x in operands if x not in pinned or node in pinned]
         if inside[node]:
             join(node, *inside[node])
-        elif node.target in COMPARISONS and all(map(is_float, node.all_input_nodes)):
+        elif node.target in COMPARISONS and all(is_float(x) and x not in pinned for x in node.all_input_nodes):
             join(*node.all_input_nodes)
     for nodes in _repetitions(graph, weight_users):
         join(*nodes)
@@ -119,6 +128,7 @@ def find_groups(
         for node in reversed(group.members):
             for operand in _scaled_inputs(node):
                 group.gains[operand] = group.gains.get(node, 1.0) / scalar_of(node.args[1])  # type: ignore[operator]
+        group.pinned = next((pinned[node] for node in group.members if node in pinned), None)
         group.sources = [node for node in group.members if not inside[node] and not is_constant(node)]
         group.leaves = [node for node in group.members if any(node not in inside[user] for user in node.users)]
     return {node: groups[node] for node in graph.nodes if node in groups}

@@ -22,7 +22,7 @@ def add_headroom(graph: Graph, pairs: Sequence[tuple[int, int]], headroom: float
         is_capped = all(leaf.target is aten.clamp.default and leaf.args[2] is not None for leaf in group.leaves)
         if is_capped or not any(node.target in (*WEIGHTED, aten.sum.dim_IntList) for node in group.sources):
             continue
-        if any("given" in node.meta for node in group.members):
+        if group.pinned or any("given" in node.meta for node in group.members):
             continue
         factor = 1 + headroom * min(1, _SMALL / max(map(elements, group.sources)))
         for node in group.members:

@@ -88,7 +88,9 @@ def assume_encodings(graph: Graph, wide: bool) -> Graph:
     narrow = {x for node in graph.nodes if node.target is aten.bmm.default for x in node.all_input_nodes}
     for node in filter(is_float, graph.nodes):
         if not is_constant(node) or not any(user.target in WEIGHTED for user in node.users):
-            node.meta["encoding"] = encoding_for((-8, 8), wide and node not in narrow)
+            node.meta["encoding"] = node.meta.get("fixed_encoding") or encoding_for(
+                (-8, 8), (wide or "wide" in node.meta) and node not in narrow
+            )
         elif node.meta["val"].dim() > 1:
             node.meta["steps"] = node.meta["val"].flatten(1).abs().amax(1).clamp(min=0.1) / 127
     return graph

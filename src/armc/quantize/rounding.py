@@ -28,6 +28,7 @@ class Layer:
         self.taps = math.prod(self.weight.shape[2:])
         self.blocks = math.ceil(self.columns / _MAX_COLUMNS)
         self.width = math.ceil(self.columns / self.blocks)
+        self.stays_fine = any(node.meta.get("finest") for node in nodes)
         self.count = 0
         self._sum = torch.zeros(self.groups * self.blocks, self.width)
         self._products = torch.zeros(self.groups * self.blocks, self.width, self.width)

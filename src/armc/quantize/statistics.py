@@ -48,7 +48,7 @@ def gather(graph: Graph, calibration: Calibration, policy: Policy) -> Statistics
     layers = [Layer(nodes) for nodes in users]
     histograms, weights = _observe(graph, calibration, groups, layers)
     best_range = clipped_range if policy.clips else observed_range
-    narrow = {group: encoding_for(best_range(group, histograms), wide=False) for group in groups}
+    narrow = {group: group.pinned or encoding_for(best_range(group, histograms), wide=False) for group in groups}
     trials: dict[Node, tuple[Tensor, Tensor]] = {}
     for layer in layers:
         weight, drift = layer.round(layer.trial_steps, policy.compensates)

@@ -83,7 +83,8 @@ class Allocation:
             # A channel that was quiet on the samples may matter on other data, and like channels compress better.
             cautious = impact + 0.25 * (impact * deviation**2).mean() / deviation**2
             steps = (cost / len(impact) / cautious).sqrt().nan_to_num(0, 0)
-            curves.append((impact, steps, finest, (deviation * limit).maximum(finest)))
+            coarsest = finest if layer.stays_fine else (deviation * limit).maximum(finest)
+            curves.append((impact, steps, finest, coarsest))
         return curves
 
     def _prunings(self) -> list[tuple[float, float]]:
@@ -94,7 +95,7 @@ class Allocation:
             busy = hardware.compute_cycles(node, False)
             saved = busy - max(busy / 2, hardware.fetch_cycles(node), elements(node) * hardware.pass_cycles)
             can_prune = self.policy.prunes and self.policy.compensates and layer.groups == 1 and layer.grid is None
-            if can_prune and layer.weight.shape[1] % 16 == 0 and saved > busy / 4:
+            if can_prune and not layer.stays_fine and layer.weight.shape[1] % 16 == 0 and saved > busy / 4:
                 noise = _PRUNING_EXCESS * (self.impact(layer) * layer.pruning[1] ** 2).sum().item()
                 # At a coarseness c, a layer's steps trade c * log(4) of noise for a unit of cost.
                 prunings.append((noise, noise / math.log(4) / (saved * len(layer.nodes) / self.cycles)))

@@ -25,6 +25,8 @@ def fixed_widths(statistics: Statistics, policy: Policy, hardware: Hardware) -> 
         for group in groups:
             if policy.activations == 16 or (group.is_input and not group.is_output):
                 fixed[group] = policy.activations == 16
+            if any(node.meta.get("wide") for node in group.members):
+                fixed[group] = True
         for pattern, bits in policy.precision.items():
             if not (matches := [group for group in groups if _is_in_module(group, pattern)]):
                 raise InputError(f"the profile sets the precision of '{pattern}', which matches no module of the model")
@@ -35,6 +37,8 @@ def fixed_widths(statistics: Statistics, policy: Policy, hardware: Hardware) -> 
     for group in groups:
         if given := [node.meta["given"].dtype for node in group.members if "given" in node.meta]:
             fixed[group] = torch.int16 in given
+        elif group.pinned:
+            fixed[group] = group.pinned.dtype is not torch.int8
     return fixed
 
 

@@ -31,7 +31,7 @@ class Channels:
         self.shared = shared_layers(graph)
         for node in graph.nodes:
             tracked = [x for x in node.all_input_nodes if x in self.tracks]
-            followed = self._follow(node, tracked) if is_float(node) else []
+            followed = self._follow(node, tracked) if is_float(node) and "fixed_encoding" not in node.meta else []
             for x in tracked:
                 if x not in followed:
                     self._join(self.tracks[x][1], np.zeros_like(self.tracks[x][1]))
