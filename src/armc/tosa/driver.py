@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from armc.errors import ArmcError, CannotLowerError
 from armc.registry import Pass, Tally
@@ -20,7 +21,7 @@ class Rewriter(Builder):
         self.graph = graph
         self.readers = graph.readers()
         self.bounds = Bounds()
-        self.seen: dict[object, Value] = {}  # for passes to remember values by, within one sweep
+        self.seen: dict[object, Any] = {}  # for passes to remember things by, within one sweep
 
     @cached_property
     def users(self) -> dict[Value, list[Value]]:

@@ -60,6 +60,8 @@ def kernel_for(value: Value) -> Kernel:
             return lambda: value.data
         case "ARITHMETIC_RIGHT_SHIFT" if attrs.get("round"):
             return lambda x, count: (((2 * x.long() >> count) + 1) >> 1).to(value.dtype)
+        case "MUL" if value.inputs[0].dtype is torch.int16:
+            return lambda a, b: a.int() * b.int()
         case "CONV2D" | "DEPTHWISE_CONV2D":
             return _convolution(value)
         case "RESCALE":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from armc.backends.ethos_u.passes.repairs import repairs_for
+from armc.backends.ethos_u.passes.repairs import repair
 from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH, NpuRewriter
 from armc.backends.ethos_u.passes.stripes import largest_tensor
 from armc.backends.ethos_u.search import affordable_runs
@@ -34,7 +34,7 @@ class Rewritten(NamedTuple):
 def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally) -> list[Rewritten]:
     """Graphs that give the same integers: with and without folded pixels, whole and in stripes. The last is plain."""
     choices: dict[object, int] = {}
-    given, repairs = Rewritten(graph, tally), repairs_for(vela.target)
+    given = Rewritten(graph, tally)
 
     def rewriter(start: Rewritten, reshapes: bool = False, is_final: bool = True) -> tuple[NpuRewriter, Tally]:
         return NpuRewriter(start.graph.copy(), vela, choices, reshapes, is_final), start.tally.copy()
@@ -42,7 +42,7 @@ def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally)
     def finished(g: NpuRewriter, counts: Tally, passes: Sequence[Pass] = passes) -> Rewritten:
         g.run(passes, counts)
         if g.is_final:
-            g.run(repairs, counts)
+            repair(g, counts)
         return Rewritten(g.graph, counts)
 
     g, counts = rewriter(given, reshapes=True, is_final=False)

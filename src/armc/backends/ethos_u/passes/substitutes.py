@@ -49,7 +49,7 @@ def bilinear_to_depthwise(g: NpuRewriter, value: Value) -> Value | None:
             *(divmod(2 * o + 1 + f, 2 * f) for o, f in zip(offsets, factors, strict=True)), strict=True
         )
         taps = torch.outer(*(torch.tensor([2 * f - part, part]) for part, f in zip(fractions, factors, strict=True)))
-        common = math.gcd(*taps.flatten().tolist())
+        common = math.gcd(256, *taps.flatten().tolist())  # a power of two, which leaves the multiplier as it is
         window = g.narrow(g.narrow(x, 1, starts[0], x.shape[1] - 1), 2, starts[1], x.shape[2] - 1)
         weight = (taps // common).to(torch.int8).expand(x.shape[3], 2, 2)[..., None]
         channels = torch.zeros(x.shape[3], dtype=torch.int64)

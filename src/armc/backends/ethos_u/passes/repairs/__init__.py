@@ -1,23 +1,34 @@
 """The passes that a right command stream needs. docs/vela-faults.md gives the fault behind each."""
 
-from armc.backends.ethos_u.passes.repairs import barriers, int32, rescales, sizes
-from armc.backends.ethos_u.targets import Target
-from armc.registry import Pass
+from armc.backends.ethos_u.passes.repairs import barriers, int32, rescales, sharing, sizes
+from armc.backends.ethos_u.passes.rewriter import NpuRewriter
+from armc.registry import Tally
+
+_COMMON = (
+    sizes.shorten_kernels,
+    sizes.shorten_pools,
+    sizes.store_long_padding,
+    sharing.tell_biases_apart,
+    rescales.rescale_by_product,
+    rescales.widen_explicitly,
+    barriers.copy_slices,
+    barriers.copy_before_concat,
+    barriers.isolate_rescales,
+    barriers.copy_reshaped_operands,
+)
+_U55 = (
+    int32.shift_with_rounding,
+    int32.extremes_by_sign,
+    int32.abs_by_sign,
+    int32.reverse_by_halves,
+    *_COMMON,
+    barriers.copy_before_tables,
+)
+_U85 = (sizes.split_gathers, *_COMMON)
 
 
-def repairs_for(target: Target) -> list[Pass]:
-    common = [
-        sizes.shorten_kernels,
-        sizes.shorten_pools,
-        sizes.store_long_padding,
-        rescales.rescale_by_product,
-        rescales.widen_explicitly,
-        barriers.copy_slices,
-        barriers.copy_before_concat,
-        barriers.isolate_rescales,
-        barriers.copy_reshaped_operands,
-    ]
-    if target.family == "u85":
-        return [sizes.split_gathers, *common]
-    arithmetic = [int32.shift_with_rounding, int32.extremes_by_sign, int32.abs_by_sign, int32.reverse_by_halves]
-    return [*arithmetic, *common, barriers.copy_before_tables]
+def repair(g: NpuRewriter, tally: Tally) -> None:
+    """No other pass may follow, since it could undo a repair."""
+    sharing.give_outputs_writers(g.graph)
+    g.run(_U85 if g.target.family == "u85" else _U55, tally)
+    g.run([rescales.multiply_in_16_bits], tally)

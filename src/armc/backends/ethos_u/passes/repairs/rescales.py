@@ -10,8 +10,8 @@ from armc.backends.ethos_u.passes.elementwise import as_product, is_widened
 from armc.backends.ethos_u.passes.int32 import folded
 from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, repairs
 from armc.lowering.elementwise import COARSE_FACTOR
-from armc.tosa.builder import factors_of
-from armc.tosa.ir import INT32, Value
+from armc.tosa.builder import factors_of, scalar
+from armc.tosa.ir import INT32, Encoding, Value
 
 _SCALING_ON_U85 = ("ADD", "SUB", "MAXIMUM", "MINIMUM", "EQUAL", "GREATER", "GREATER_EQUAL")
 
@@ -70,3 +70,19 @@ def widen_explicitly(g: NpuRewriter, value: Value) -> Value | None:
         return g.seen[as_product, x]
 
     return g.repeat(value, *map(explicit, value.inputs))
+
+
+@repairs("MUL")
+def multiply_in_16_bits(g: NpuRewriter, value: Value) -> Value | None:
+    """MUL of two operands that are widened to int32 -> MUL of int16"""
+    # TOSA lets a product of int32 wrap, so Vela stores it whole and applies the RESCALE after it in a second pass.
+    if not all(map(is_widened, value.inputs)):
+        return None
+
+    def in_16_bits(x: Value) -> Value:
+        if x.inputs[0].dtype is torch.int16:
+            return x.inputs[0]
+        attrs = x.attrs | {"output_zp": scalar(0, torch.int16)}
+        return Value("RESCALE", x.inputs, x.shape, Encoding(torch.int16), attrs, x.origin)  # a constant too stays int8
+
+    return g.repeat(value, *map(in_16_bits, value.inputs))
