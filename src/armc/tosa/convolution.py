@@ -11,6 +11,14 @@ from armc.tosa.ir import Encoding, Value
 CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 
 
+def rows_of_kernel(value: Value) -> int:
+    """Of a convolution, with its dilation, or of a pool."""
+    if value.op not in CONVOLUTIONS:
+        return value.attrs["kernel"][0]
+    taps = value.inputs[1].shape[1 if value.op == "CONV2D" else 0]
+    return (taps - 1) * value.attrs["dilation"][0] + 1
+
+
 @dataclass(frozen=True)
 class Convolution:
     weight: Tensor  # [output channels, height, width, input channels], with one input channel if depthwise

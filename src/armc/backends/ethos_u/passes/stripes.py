@@ -9,7 +9,7 @@ import math
 from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH, NpuRewriter
 from armc.registry import rewrites
 from armc.tosa.builder import replaced
-from armc.tosa.convolution import CONVOLUTIONS
+from armc.tosa.convolution import CONVOLUTIONS, rows_of_kernel
 from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Graph, Value, ancestors
 
@@ -34,8 +34,7 @@ def _is_image(value: Value) -> bool:
 
 def _window(value: Value, rows: Rows) -> Rows:
     """The input rows that some rows of a convolution or pool read, padding included."""
-    taps = value.attrs["kernel"][0] if value.op == "MAX_POOL2D" else value.inputs[1].shape[int(value.op == "CONV2D")]
-    extent, stride = (taps - 1) * value.attrs.get("dilation", (1,))[0] + 1, value.attrs["stride"][0]
+    extent, stride = rows_of_kernel(value), value.attrs["stride"][0]
     return rows[0] * stride - value.attrs["pad"][0], (rows[1] - 1) * stride + extent - value.attrs["pad"][0]
 
 

@@ -1,6 +1,6 @@
 """The passes that a right command stream needs. docs/vela-faults.md gives the fault behind each."""
 
-from armc.backends.ethos_u.passes.repairs import barriers, int32, rescales, sharing, sizes
+from armc.backends.ethos_u.passes.repairs import barriers, int32, rescales, sharing, sizes, tables
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import Tally
 
@@ -15,6 +15,7 @@ _COMMON = (
     barriers.copy_before_concat,
     barriers.isolate_rescales,
     barriers.copy_reshaped_operands,
+    barriers.spread_first_scalars,
 )
 _U55 = (
     int32.shift_with_rounding,
@@ -22,9 +23,10 @@ _U55 = (
     int32.abs_by_sign,
     int32.reverse_by_halves,
     *_COMMON,
-    barriers.copy_before_tables,
+    tables.copy_before_tables,
+    tables.forget_tables,
 )
-_U85 = (sizes.split_gathers, *_COMMON)
+_U85 = (sizes.split_gathers, *_COMMON, barriers.copy_before_reverse, tables.unchain_tables)
 
 
 def repair(g: NpuRewriter, tally: Tally) -> None:

@@ -11,7 +11,7 @@ import torch
 from armc.backends.ethos_u.passes.copies import copied
 from armc.backends.ethos_u.passes.elementwise import is_widened
 from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, repairs
-from armc.tosa.builder import Builder
+from armc.tosa.builder import Builder, replaced
 from armc.tosa.cleanup import under_reshapes
 from armc.tosa.convolution import CONVOLUTIONS
 from armc.tosa.executor import ELEMENTWISE
@@ -19,7 +19,6 @@ from armc.tosa.ir import Graph, Value
 
 _JOINING = ("CONCAT", "PAD", "TILE")
 _MOVING = (*_JOINING, "SLICE", "RESHAPE", "TRANSPOSE", "REVERSE", "GATHER")
-_LEAST_MACS_WITH_TABLE_MEMORY = 128
 
 
 def _copy_under(g: NpuRewriter, x: Value, source: Value) -> Value:
@@ -76,7 +75,8 @@ def _loses_its_place(g: NpuRewriter, piece: Value) -> bool:
         writer = under_reshapes(writer.inputs[0])
         if not writer.inputs or g.readers[writer] > 1 or writer.op in (*_JOINING, "SLICE"):
             return False
-    return not _keeps_windows(g, writer)
+    is_chained_alone = g.target.family == "u85" and writer.op in ("ABS", "CLZ", "LOGICAL_NOT")  # in its input's shape
+    return is_chained_alone or not _keeps_windows(g, writer)
 
 
 @repairs("CONCAT", "PAD")
@@ -117,16 +117,27 @@ def copy_reshaped_operands(g: NpuRewriter, value: Value) -> Value | None:
     return None if operands == value.inputs else g.repeat(value, *operands)
 
 
-@repairs("TABLE")
-def copy_before_tables(g: NpuRewriter, value: Value) -> Value | None:
-    """TRANSPOSE or MATMUL, then TABLE, on a U55 with no memory set aside for tables -> a copy between them"""
+@repairs(*ELEMENTWISE)
+def spread_first_scalars(g: NpuRewriter, value: Value) -> Value | None:
+    """a scalar as the first operand above rank 4, which Vela takes for the whole tensor -> a row of it"""
+    first = _as_stored(value.inputs[0])
+    if len(value.shape) <= 4 or first.size > 1 or value.size == 1 or len(value.inputs) != 2:
+        return None
+    axis = max(axis for axis, length in enumerate(value.shape) if length > 1)
+    row = g.expand(first, replaced(first.shape, axis, value.shape[axis]))
+    operand = row if first is value.inputs[0] else g.repeat(value.inputs[0], row, shape=row.shape)
+    return g.repeat(value, operand, value.inputs[1])
+
+
+@repairs("REVERSE")
+def copy_before_reverse(g: NpuRewriter, value: Value) -> Value | None:
+    """a convolution that would write its channels in reverse, for which Vela may find no block size -> a copy"""
     (x,) = value.inputs
     writer = x
-    while g.private(writer, "RESHAPE", "RESCALE", "CLAMP"):
+    while g.private(writer, "RESCALE", "CLAMP", "TABLE"):
         writer = writer.inputs[0]
-    if g.target.macs >= _LEAST_MACS_WITH_TABLE_MEMORY or writer.op not in ("TRANSPOSE", "MATMUL"):
-        return None
-    return g.repeat(value, copied(g, x))
+    is_fused = writer.op in (*CONVOLUTIONS, "MATMUL") and value.attrs["axis"] == len(x.shape) - 1
+    return g.repeat(value, copied(g, x)) if is_fused else None
 
 
 def with_all_copies(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from armc.backends.ethos_u.passes.limits import MAX_PADDING, padded_by_concat
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter, repairs
 from armc.tosa.builder import Padding, replaced
-from armc.tosa.convolution import CONVOLUTIONS, Convolution
+from armc.tosa.convolution import CONVOLUTIONS, Convolution, rows_of_kernel
 from armc.tosa.ir import Value
 
 _MAX_ROWS, _MAX_TAPS = 64, 4096  # of a convolution's kernel, with its dilation
@@ -24,9 +24,9 @@ def _padded(g: NpuRewriter, x: Value, pad: Padding, filler: int) -> Value:
 
 @repairs(*CONVOLUTIONS, "MAX_POOL2D")
 def store_long_padding(g: NpuRewriter, value: Value) -> Value | None:
-    """a padding over 127, of which Vela keeps 7 bits -> CONCAT with constants"""
+    """a padding over 127, of which Vela keeps 7 bits, or one that a stripe could read alone -> CONCAT with constants"""
     x, *weights = value.inputs
-    if max(value.attrs["pad"]) <= MAX_PADDING:
+    if max(value.attrs["pad"]) <= MAX_PADDING and max(value.attrs["pad"][:2]) < rows_of_kernel(value):
         return None
     filler = x.encoding.limits[0] if value.op == "MAX_POOL2D" else value.attrs["input_zp"].item()
     operands = [_padded(g, x, value.attrs["pad"], filler), *weights]
