@@ -41,7 +41,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
     out = g.out if g.out.dtype is torch.int16 else Encoding(torch.int16, g.out.step / 128)
     wide = g.as_int16(x)
     wanted = out.encode(exact(wide.encoding.decode(torch.arange(-32768, 32769)))).int()
-    knots = _limit_slopes(wanted[::128] if x.dtype is torch.int8 else _fitted_knots(wanted))
+    knots = limit_slopes(wanted[::128] if x.dtype is torch.int8 else fitted_knots(wanted))
     result = g.table(wide, knots, out)
     if x.dtype is torch.int8:  # every input is a knot
         g.slack[g.node] = (wanted[::128] - knots).abs().max().item() * out.step / g.out.step
@@ -53,7 +53,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
     reachable = wide.encoding.decode(torch.arange(-32768, 32768)[near])
     misses = error[near][(reachable >= low * (0.5 if low > 0 else 1)) & (reachable <= high)]
     if len(misses) and misses.abs().max() > 64 and _is_pole(exact, wide.encoding.step):
-        corrections = _limit_slopes(error[near][:: 128 // _ZOOM].clamp(-32767, 32767))
+        corrections = limit_slopes(error[near][:: 128 // _ZOOM].clamp(-32767, 32767))
         corrections[[0, -1]] = 0
         magnified = g.rescale(wide, _ZOOM, Encoding(torch.int16, wide.encoding.step / _ZOOM))
         parts = (g.widen(part) for part in (result, g.table(magnified, corrections, out)))
@@ -63,7 +63,7 @@ def _interpolate(g: Context, x: Value, exact: Callable[[Tensor], Tensor]) -> Val
     return result
 
 
-def _fitted_knots(wanted: Tensor) -> Tensor:
+def fitted_knots(wanted: Tensor) -> Tensor:
     """Chords err to one side of a curve, which pooling adds up. So each knot moves by its two chords' mean error."""
     knots = wanted[::128]
     errors = (wanted[:-1] - interpolated(knots) / 128).reshape(-1, 128).mean(1)
@@ -79,7 +79,7 @@ def _is_pole(exact: Callable[[Tensor], Tensor], step: float) -> bool:
     return bool(near > 4 * far > 0)
 
 
-def _limit_slopes(knots: Tensor) -> Tensor:
+def limit_slopes(knots: Tensor) -> Tensor:
     """TOSA needs the difference between neighbouring knots to fit 16 bits. Knots at and below a jump give way."""
     values = knots.tolist()
     for index in reversed(range(len(values) - 1)):

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from armc.errors import CannotLowerError, Refusal
 from armc.graph.symbol import inputs_of, is_constant, origin_of, outputs_of, shape_of
-from armc.lowering import elementwise, functions, movement, reductions, weighted  # noqa: F401  (they declare the rules)
+from armc.lowering import elementwise, functions, movement, reductions, weighted, wide  # noqa: F401  (they declare the rules)
 from armc.lowering.context import RULES, Context
 from armc.lowering.view import View, channels_last
 from armc.tosa import ir

@@ -33,16 +33,16 @@ def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
     return Convolution(integers, offsets.long(), units / g.out.scale, g.out, **geometry)
 
 
-def _pointwise(g: Context, x: View, axis: int, layer: Convolution, groups: int = 1) -> View:
+def pointwise(g: Context, x: View, axis: int, layer: Convolution, groups: int = 1) -> View:
     """A 1x1 kernel does not care how the positions are arranged, so they stay as they are."""
     x = x.innermost(g, axis)
     value, channels = x.value, x.shape[axis]
     if len(value.shape) != 4 or value.shape[::3] != (1, channels) or value.shape[2] < min(value.shape[1], 4):
         value = g.reshape(value, (1, *grid(value.size // channels), channels))
-    return g.result(_grouped(g, value, layer, groups), x)
+    return g.result(grouped(g, value, layer, groups), x)
 
 
-def _grouped(g: Context, x: Value, layer: Convolution, groups: int) -> Value:
+def grouped(g: Context, x: Value, layer: Convolution, groups: int) -> Value:
     outputs, inputs = len(layer.weight) // groups, layer.weight.shape[3]
     if groups == 1 or outputs == inputs == 1:
         return replace(layer, depthwise=groups > 1).build(g, x)
@@ -58,15 +58,15 @@ def _grouped(g: Context, x: Value, layer: Convolution, groups: int) -> Value:
 
 @lowers(aten.linear.default)
 def linear(g: Context, x: View, *_: View) -> View:
-    return _pointwise(g, x, len(x.shape) - 1, _layer(g, x))
+    return pointwise(g, x, len(x.shape) - 1, _layer(g, x))
 
 
 @lowers(aten.conv2d.default)
 def conv2d(g: Context, x: View, _: View, __: View, stride: Any, pad: Any, dilation: Any, groups: int) -> View:
     layer = _layer(g, x, stride=tuple(stride), pad=(pad[0], pad[0], pad[-1], pad[-1]), dilation=tuple(dilation))
     if layer.is_pointwise:
-        return _pointwise(g, x, 1, layer, groups)
-    return View(_grouped(g, x.exactly(g, channels_last(4)), layer, groups), g.shape, channels_last(4))
+        return pointwise(g, x, 1, layer, groups)
+    return View(grouped(g, x.exactly(g, channels_last(4)), layer, groups), g.shape, channels_last(4))
 
 
 @lowers(aten.bmm.default)

@@ -12,9 +12,9 @@ from torch import Tensor
 from armc.graph.formulas import lookup
 from armc.graph.wide import WideSum, wide_lookup
 from armc.lowering.context import Context, lowers
-from armc.lowering.functions import _fitted_knots, _limit_slopes
+from armc.lowering.functions import fitted_knots, limit_slopes
 from armc.lowering.view import View, channels_last
-from armc.lowering.weighted import _grouped, _pointwise
+from armc.lowering.weighted import grouped, pointwise
 from armc.tosa.convolution import Convolution
 from armc.tosa.executor import interpolated
 from armc.tosa.ir import INT32, Encoding, Value
@@ -104,10 +104,10 @@ def _filtered(g: Context, terms: View, total: WideSum, gains: Tensor) -> tuple[V
         bias = biases // worth if worth == max(halves) else biases % 2**16
         layer = Convolution(weight, bias.long(), own_units / units * worth, INT32)
         if not total.geometry:
-            return _pointwise(g, replace(terms, value=half), len(terms.shape) - 1, layer)
+            return pointwise(g, replace(terms, value=half), len(terms.shape) - 1, layer)
         stride, pad, dilation, groups = total.geometry
         layer = replace(layer, stride=tuple(stride), pad=(pad[0], pad[0], pad[1], pad[1]), dilation=tuple(dilation))
-        return g.result(_grouped(g, g.reshape(half, terms.stored_shape), layer, groups), terms)
+        return g.result(grouped(g, g.reshape(half, terms.stored_shape), layer, groups), terms)
 
     first, *others = (convolved(half, worth) for worth, half in halves.items())
     for other in others:
@@ -137,7 +137,7 @@ def _table(
     above_one = torch.arange(-32768, 32769, dtype=torch.float64) - _INDEX_OF_ONE
     values = (unit * 2 ** (above_one // _OCTAVE) * (1 + above_one % _OCTAVE / _OCTAVE)).where(above_one >= 0, 0)
     wanted = out.encode(exact(values)).int()
-    knots = _limit_slopes(_fitted_knots(wanted))
+    knots = limit_slopes(fitted_knots(wanted))
     actual = (interpolated(knots) + 64) // 128
     is_reachable = (above_one >= 0) | (above_one == above_one[0])
     bounds = (out.encode(exact((values + sign * doubt(values)).clamp(min=0))).int() for sign in (-1, 1))
