@@ -21,7 +21,7 @@ from armc.frontend.modules import copy_for_inference, export
 from armc.graph.formulas import lookup
 from armc.graph.network import import_program
 from armc.graph.symbol import is_constant, is_float, node_of
-from armc.pipeline.pieces import check_support
+from armc.pipeline.pieces import check_support, prepare
 from armc.pipeline.profile import load_profile
 from armc.pipeline.rewriting import rewrite
 from armc.pipeline.routes import QAT_FORMAT_KEY, Route
@@ -49,7 +49,10 @@ def prepare_qat(
     """A trainable copy of the model that computes what `compile` with these options would. `compile` takes it."""
     chosen = resolve_target(target, board=board and str(board))
     settings = Settings(
-        chosen, load_profile(profile or chosen.default_profile, chosen.default_profile), min_sqnr=min_sqnr
+        chosen,
+        load_profile(profile or chosen.default_profile, chosen.default_profile),
+        min_sqnr=min_sqnr,
+        trains_later=True,
     )
     if not chosen.integer:
         raise InputError(f"{chosen.name} computes in float, so there is no quantization to train for")
@@ -63,7 +66,8 @@ def prepare_qat(
     with open_backend(chosen) as backend:
         check_support(rewritten, backend)
     route = Route(rewritten.network, data, settings)
-    graph = route.quantize(route.policy, Tally(), for_training=True).graph
+    prepare(rewritten, route)
+    graph = route.quantize(route.policy, Tally()).graph
     twin = rewrite(import_program(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
     trainable = Trainable(graph, _learned(graph, rewritten.network.graph, twin), network.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None

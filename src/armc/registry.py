@@ -11,8 +11,9 @@ Stage = Literal["aten", "fuse", "quantize", "tosa", "npu"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 # What a pass promises. A rule rewrites one node and keeps its values. A transform changes the whole float graph and
-# keeps its function. A policy changes no graph. A variant gives the same integers by another whole TOSA graph.
-Kind = Literal["rule", "transform", "policy", "variant"]
+# keeps its function; an adapter does so as seen through the network's ports. A policy changes no graph. A variant
+# gives the same integers by another whole TOSA graph.
+Kind = Literal["rule", "transform", "adapter", "policy", "variant"]
 # Real data: it takes the samples for all that the model will see. Free weights: the model has not quantized them.
 # No training: fine-tuning would undo it, or a checkpoint would not fit a graph that was prepared without data.
 Need = Literal["real data", "free weights", "no training"]
@@ -50,6 +51,11 @@ def decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Pass]:
 def transforms(*, needs: tuple[Need, ...] = ()) -> Callable[[Callable[..., Any]], Pass]:
     """Declare a change to the whole float graph that makes it easier to quantize."""
     return lambda function: Pass(pass_name(function.__name__), "quantize", (), function, kind="transform", needs=needs)
+
+
+def adapts(*, needs: tuple[Need, ...] = ()) -> Callable[[Callable[..., Any]], Pass]:
+    """Declare a transform that leaves a gain and an offset of some inputs or outputs to the caller."""
+    return lambda function: Pass(pass_name(function.__name__), "quantize", (), function, kind="adapter", needs=needs)
 
 
 def policy(*, needs: tuple[Need, ...] = ()) -> Callable[[Callable[..., Any]], Pass]:

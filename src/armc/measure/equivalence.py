@@ -1,7 +1,8 @@
 """Whether a rewritten float graph computes what the model does, to within float rounding."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +11,9 @@ from torch.fx import Graph, Node
 
 from armc.graph.evaluation import evaluate
 from armc.graph.formulas import lookup
+from armc.graph.network import Port
 from armc.graph.primitives import COMPARISONS, HUGE
-from armc.graph.symbol import aten, is_float
+from armc.graph.symbol import aten, is_float, shape_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -29,6 +31,11 @@ class Expected:
     values: Tensor
     tolerance: Tensor
 
+    def through(self, port: Port) -> Expected:
+        return Expected(
+            port.inward(self.values).double(), self.tolerance if port.gain is None else self.tolerance / port.gain
+        )
+
     def misses(self, actual: Tensor) -> Tensor:
         """What is infinite or NaN in the model may be anything, as may the stand-in for infinity in a mask."""
         is_close = (actual.double() - self.values).abs() <= self.tolerance
@@ -38,27 +45,34 @@ class Expected:
 class Equivalence:
     """The reference runs once on the samples and once on inputs moved by one ulp, which shows its own noise."""
 
-    def __init__(self, reference: Function, samples: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, reference: Function, samples: Sequence[Sequence[Tensor]], imported: Graph) -> None:
         self.inputs = _stacked(samples)
-        generator = torch.Generator().manual_seed(0)
+        generator, share = torch.Generator().manual_seed(0), _SPREAD_SHARE + _position_rounding(imported)
         exact = _stacked([reference(sample) for sample in samples])
         moved = _stacked([reference([_nudged(x, generator) for x in sample]) for sample in samples])
-        self.expected = list(map(_expected, exact, moved, strict=True))
+        self.expected = [_expected(*pair, share) for pair in zip(exact, moved, strict=True)]
+
+    def through(self, inputs: Mapping[int, Port], outputs: Mapping[int, Port]) -> Equivalence:
+        """The same check for a graph that has these ports, by position."""
+        twin = copy.copy(self)
+        twin.inputs = [inputs[at].inward(x) if at in inputs else x for at, x in enumerate(self.inputs)]
+        twin.expected = [each.through(outputs[at]) if at in outputs else each for at, each in enumerate(self.expected)]
+        return twin
 
     @torch.no_grad()
     def fault_in(self, graph: Graph) -> str | None:
         actual = evaluate(graph, self.inputs)
-        return self.fault(actual, decides=any(map(_decides, graph.nodes)))
+        return self.fault(actual, may_flip=any(map(decides, graph.nodes)))
 
-    def fault(self, outputs: Sequence[Tensor], decides: bool) -> str | None:
-        """What is wrong, if anything. If the graph `decides`, rounding may have flipped a decision."""
+    def fault(self, outputs: Sequence[Tensor], may_flip: bool) -> str | None:
+        """What is wrong, if anything. Where the graph makes decisions, rounding `may_flip` one."""
         for index, (expected, actual) in enumerate(zip(self.expected, outputs, strict=True)):
             if actual.is_complex():
                 actual = torch.view_as_real(actual.resolve_conj())
             misses = expected.misses(actual)
             if (misses & actual.isnan()).any():
                 return f"output {index} to NaN"
-            if misses.any() and not (decides and _could_be_flips(misses)):
+            if misses.any() and not (may_flip and _could_be_flips(misses)):
                 largest = (actual.double() - expected.values).abs()[misses].max()
                 return f"output {index} by up to {largest:.3g}"
         return None
@@ -76,7 +90,13 @@ def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
     return x.nextafter(directions.to(x.dtype)).where((x != 0) & x.isfinite(), x)
 
 
-def _expected(exact: Tensor, moved: Tensor) -> Expected:
+def _position_rounding(graph: Graph) -> float:
+    """PyTorch works out where to interpolate in float32, so along a long axis its own weights are off by this much."""
+    resizes = (node for node in graph.nodes if "upsample" in str(node.target) or "grid_sampler" in str(node.target))
+    return sum(16 * _EPSILON * max(*shape_of(node), *shape_of(node.all_input_nodes[0])) for node in resizes)
+
+
+def _expected(exact: Tensor, moved: Tensor, share: float) -> Expected:
     if exact.is_complex():
         exact, moved = (torch.view_as_real(y.resolve_conj()) for y in (exact, moved))
     values = exact.double()
@@ -88,11 +108,12 @@ def _expected(exact: Tensor, moved: Tensor) -> Expected:
     usual_noise = noise.flatten().kthvalue(math.ceil((1 - _FLIPPED_SHARE) * noise.numel())).values
     own_rounding = _EPSILON * values.abs().where(is_usable, 0).clamp(min=min(usable.abs().max().item(), 1.0))
     spread = usable.std(correction=0)
-    tolerance = _NOISE_MULTIPLE * (noise + usual_noise) + 16 * own_rounding + _SPREAD_SHARE * spread
+    tolerance = _NOISE_MULTIPLE * (noise + usual_noise) + 16 * own_rounding + share * spread
     return Expected(values, tolerance + 1e-6 * (spread == 0))
 
 
-def _decides(node: Node) -> bool:
+def decides(node: Node) -> bool:
+    """Whether the least change of an operand can change the result by a lot."""
     if node.target is lookup:
         return any(name in _DECISIONS for name, _ in node.args[1])  # type: ignore[union-attr, misc]
     if node.target is aten._to_copy.default:

@@ -14,7 +14,7 @@ from armc.registry import Stage, pass_name
 _PACKAGE = Path(__file__).resolve().parents[1]
 # From the decorator to the end of the docstring. Parsing the bodies too would take five times as long.
 _HEADER = re.compile(
-    r'^@(?:rewrites|decomposes|transforms|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S
+    r'^@(?:rewrites|decomposes|transforms|adapts|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S
 )
 
 
@@ -51,7 +51,7 @@ def _declared_in(path: Path) -> Iterator[PassInfo]:
                 yield PassInfo(
                     pass_name(function.name), ast.literal_eval(stage), summary, options, module, function.name
                 )
-            case [ast.Call(func=ast.Name("transforms" | "policy")), *_]:
+            case [ast.Call(func=ast.Name("transforms" | "adapts" | "policy")), *_]:
                 options = _options(function.args)
                 yield PassInfo(pass_name(function.name), "quantize", summary, options, module, function.name)
             case [ast.Call(func=ast.Name("decomposes")), *_]:

@@ -18,6 +18,7 @@ from armc.pipeline.data import Data
 from armc.pipeline.partition import Part, ignore_strides, partition, undivided
 from armc.pipeline.pieces import Piece, check_support, has_only_primitives, prepare
 from armc.pipeline.rewriting import rewrite
+from armc.pipeline.routes import Route
 from armc.pipeline.settings import Settings
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -54,8 +55,8 @@ def divide(network: Network, data: Data, on_cpu: Collection[Node], settings: Set
         rewritten = rewrite(network, settings)
         if not has_only_primitives(rewritten):
             check_support(rewritten, backend)
-        piece = prepare(rewritten, data)
-        return Division(rewritten.network, piece.route.calibration, [undivided(network)], [piece], [])
+        route = Route(rewritten.network, data, settings)
+        return Division(rewritten.network, route.calibration, [undivided(network)], [prepare(rewritten, route)], [])
 
     from armc.pipeline.kernels import cpu_parts
 
@@ -73,7 +74,7 @@ def divide(network: Network, data: Data, on_cpu: Collection[Node], settings: Set
     values = _float_values(network, calibration)
     kernels = cpu_parts(parts, values(0), settings.target.name)
     pieces = [
-        prepare(rewritten, replace(data, samples=samples))
+        prepare(rewritten, Route(rewritten.network, replace(data, samples=samples), rewritten.settings))
         for rewritten, samples in zip(rewrites, _samples_for(on_npu, values, len(data.samples)), strict=True)
     ]
     return Division(network, calibration, parts, pieces, kernels)

@@ -65,7 +65,7 @@ def _attempt(division: Division, min_sqnr: float | None, settings: Settings, bac
 def _quantize(piece: Piece, min_sqnr: float | None) -> tuple[Piece, Quantized, Tally]:
     piece.settings.progress("Quantizing")
     tally, policy = piece.tally.copy(), replace(piece.route.policy, min_sqnr=min_sqnr)
-    return piece, piece.route.quantize(policy, tally, for_training=piece.settings.qat_steps > 0), tally
+    return piece, piece.route.quantize(policy, tally), tally
 
 
 def _tuned(piece: Piece, quantized: Quantized) -> Quantized:

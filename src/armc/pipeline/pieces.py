@@ -14,9 +14,9 @@ from armc.lowering.context import RULES
 from armc.lowering.graph import Lowered, lower
 from armc.measure.equivalence import Equivalence
 from armc.pipeline import checks, describe
-from armc.pipeline.data import Data
+from armc.pipeline.conditioning import condition
 from armc.pipeline.rewriting import Rewritten, check_rules
-from armc.pipeline.routes import Route
+from armc.pipeline.routes import Route, hardware_of
 from armc.pipeline.settings import Settings
 from armc.quantize.points import point, with_given, without_points
 from armc.quantize.post_training import Quantized, assume_encodings
@@ -76,15 +76,24 @@ def check_support(rewritten: Rewritten, backend: Backend) -> None:
     backend.check(_variants(_lower(graph, (), settings), settings, rewritten.tally, backend))
 
 
-def prepare(rewritten: Rewritten, data: Data) -> Piece:
+def prepare(rewritten: Rewritten, route: Route) -> Piece:
+    """Checks the rules, and runs the transforms, whose graph the route then quantizes."""
     network, settings = rewritten.network, rewritten.settings
-    route = Route(network, data, settings)
     samples = _spread_samples(route, _CHECKED_SAMPLES)
+    tally = rewritten.tally.copy()
     if route.own:
         check_rules(rewritten, partial(checks.fault_between_points, rewritten.imported, samples[0]))
-    else:
-        check_rules(rewritten, Equivalence(network.reference, samples).fault_in)
-    return Piece(network, route, settings, rewritten.tally.copy())
+        return Piece(network, route, settings, tally)
+    equivalence = Equivalence(network.reference, samples, rewritten.imported)
+    check_rules(rewritten, equivalence.fault_in)
+    if settings.target.integer:
+        passes = route.passes("transform") if settings.trains_later else route.passes("transform", "adapter")
+        hardware = hardware_of(settings.target)
+        network, route.calibration = condition(
+            network, route.calibration, equivalence, passes, settings.profile, hardware, tally
+        )
+        route.graph = network.graph
+    return Piece(network, route, settings, tally)
 
 
 def lower_piece(piece: Piece, quantized: Quantized | None, tally: Tally, backend: Backend) -> LoweredPiece:
@@ -102,7 +111,7 @@ def lower_piece(piece: Piece, quantized: Quantized | None, tally: Tally, backend
         checks.check_close(piece.network.reference(sample), result(sample), "lowering")
         return result
     expected = checks.check_lowering(module, lowered, sample)
-    for variant in result.variants:
+    for variant in (result.variants[0], *result.variants[1:][-1:]):  # a backend holds the one it chooses to the last
         checks.check_identical(expected, Executor(variant.graph)(*checks.stored_inputs(variant, lowered, sample)))
     return result
 

@@ -72,8 +72,10 @@ def check_rules(rewritten: Rewritten, fault_in: Callable[[Graph], str | None]) -
         return graph, tally.steps
 
     counts = range(1, sum(map(len, rewritten.tally.layers.values())) + 1)
-    culprit = "importing the model"
-    if counts and fault_in(rewritten.imported) is None:
+    culprit = "the ATen passes"
+    with contextlib.suppress(RuntimeError):  # some operators cannot run on a batch until they are decomposed
+        if not counts or fault_in(rewritten.imported):
+            raise changed("importing the model", fault)
         first = bisect.bisect_left(counts, True, key=lambda count: fault_in(stopped_after(count)[0]) is not None)
         culprit = stopped_after(first + 1)[1][-1]
     raise changed(culprit, fault)

@@ -15,7 +15,7 @@ from armc.quantize.headroom import add_headroom
 from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized, quantize
 from armc.quantize.prequantized import OwnScales, is_quantized
-from armc.registry import Tally
+from armc.registry import Kind, Pass, Tally
 
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
 _HEADROOM = {"synthetic": 1.0, "random": 0.5}
@@ -47,12 +47,18 @@ class Route:
         if settings.qat_steps and not self.calibration.held_out:
             raise InputError("--qat-steps needs at least 8 samples, so that some can judge the result; add more")
 
-    def quantize(self, policy: Policy, tally: Tally, for_training: bool) -> Quantized:
-        passes, hardware = self.settings.profile.passes("quantize"), hardware_of(self.settings.target)
-        if self.data != "calibration":
-            passes = [rule for rule in passes if "real data" not in rule.needs]
-        if for_training:
-            passes = [rule for rule in passes if "no training" not in rule.needs]
+    def passes(self, *kinds: Kind) -> list[Pass]:
+        """Those of the stage `quantize` whose needs are met."""
+        holds = {
+            "real data": self.data == "calibration",
+            "free weights": self.own is None,
+            "no training": not self.settings.is_for_training,
+        }
+        passes = self.settings.profile.passes("quantize")
+        return [rule for rule in passes if rule.kind in kinds and all(holds[need] for need in rule.needs)]
+
+    def quantize(self, policy: Policy, tally: Tally) -> Quantized:
+        passes, hardware = self.passes("policy", "rule"), hardware_of(self.settings.target)
         method = self.own.quantize if self.own else partial(quantize, self.graph)
         quantized = method(self.calibration, hardware, policy, passes, tally)
         if self.data in _HEADROOM:

@@ -23,6 +23,11 @@ class Settings:
     state: tuple[str, ...] = ()  # each INPUT:OUTPUT
     stream: str | None = None  # AXIS:STEP
     qat_steps: int = 0
+    trains_later: bool = False  # the quantized graph goes to the user, who calls it with the model's own tensors
     dump: Path | None = None
     notes: tuple[str, ...] = ()  # what was assumed so far
     progress: Callable[[str], None] = lambda step: None
+
+    @property
+    def is_for_training(self) -> bool:
+        return self.trains_later or self.qat_steps > 0

@@ -1,0 +1,146 @@
+"""Moves the gain and offset of an input or output into the layers beside it, so that no tensor has the raw values."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.graph.driver import erase_unused
+from armc.graph.primitives import VIEWS, WEIGHTED, channel_axis, shrunk
+from armc.graph.symbol import (
+    arguments,
+    aten,
+    call_like,
+    is_constant,
+    node_of,
+    origin_of,
+    shape_of,
+    sole_user,
+    tensor_of,
+)
+from armc.measure.equivalence import decides
+
+
+class Affine(NamedTuple):
+    """The model's tensor is `gain * stored + offset`. Both are in float64, and broadcast against it."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def moved(self, function: Any, shape: tuple[int, ...]) -> Affine:
+        return Affine(*(shrunk(function(part.expand(shape))) for part in self))
+
+
+def ill_conditioning(affine: Affine) -> float:
+    """How many times finer the steps of the quietest feature are than those of one scale for all."""
+    return ((affine.gain.abs() + affine.offset.abs()).max() / affine.gain.abs().min()).item()
+
+
+def _constant_operand(node: Any) -> Tensor | None:
+    if node.target in (aten.mul.Tensor, aten.add.Tensor) and is_constant(node.args[1]) and not node.kwargs:
+        return node.args[1].meta["val"].double() if shape_of(node.args[0]) == shape_of(node) else None
+    return None
+
+
+def _per_channel(affine: Affine, layer: Any, shape: tuple[int, ...]) -> Affine | None:
+    parts, axis = [shrunk(part.expand(shape)) for part in affine], channel_axis(layer)
+    if any(part.numel() != part.shape[axis] for part in parts):
+        return None
+    return Affine(*(part.flatten().expand(shape[axis]) for part in parts))
+
+
+def _carried(user: Any, affine: Affine) -> Affine | None:
+    """The affine of a user's result, if it only moves, scales or shifts its operand."""
+    if user.target in (*VIEWS, aten.slice.Tensor):
+        return affine.moved(lambda part: user.target(part, *user.args[1:]), shape_of(user.args[0]))
+    if (constant := _constant_operand(user)) is None:
+        return None
+    if user.target is aten.add.Tensor:
+        return Affine(affine.gain, affine.offset + constant)
+    return Affine(affine.gain * constant, affine.offset * constant)
+
+
+def _columns(user: Any, affine: Affine) -> Affine | None:
+    """What a layer can take into its weights and bias. Padding would stand for the offset, and not for zero."""
+    if user.target not in WEIGHTED:
+        return None
+    is_padded = user.target is aten.conv2d.default and any(user.args[4])
+    return None if is_padded and affine.offset.any() else _per_channel(affine, user, shape_of(user.args[0]))
+
+
+def _restorations(node: Node, affine: Affine) -> Iterator[tuple[Node, Affine]]:
+    """The operators that need the model's own values."""
+    for user in node.users:
+        if carried := _carried(user, affine):
+            yield from _restorations(user, carried)
+        elif not _columns(user, affine):
+            yield user, affine
+
+
+def is_absorbed(node: Node, affine: Affine, worst: float) -> bool:
+    """Whether what remains of an input's affine is mild. A comparison, as with a code for "missing", needs it exact."""
+    restored = _restorations(node, affine)
+    return all(ill_conditioning(left) <= max(worst, 4) and not decides(user) for user, left in restored)
+
+
+def substitute(node: Node, affine: Affine, stored: Tensor | None = None) -> None:
+    """Makes the users of `node` compute the same from `stored`; for an input, that is the input itself from now on."""
+    stored = tensor_of(node) if stored is None else stored
+    for user in list(node.users):
+        before = user.prev
+        with node.graph.inserting_before(user), torch.inference_mode():
+            carried, result = _carried(user, affine), stored
+            if carried and _constant_operand(user) is None:
+                result = call_like(user, stored, *user.args[1:])
+            elif columns := _columns(user, affine):
+                user.replace_all_uses_with(node_of(node.graph, _reading(user, stored, columns)))
+            elif not carried:
+                user.replace_input_with(node, node_of(node.graph, stored * affine.gain.float() + affine.offset.float()))
+        while (before := before.next) is not user:
+            before.meta.setdefault("origin", origin_of(user))
+        if carried:
+            substitute(user, carried, result)
+        erase_unused([user])
+
+
+def _reading(layer: Any, stored: Tensor, columns: Affine) -> Tensor:
+    _, weight, bias, *geometry = arguments(layer)
+    groups = geometry[3] if geometry else 1
+
+    def times(values: Tensor) -> Tensor:
+        factors = values.reshape(groups, 1, -1, *[1] * (weight.dim() - 2))
+        return (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
+
+    bias = bias + times(columns.offset).flatten(1).sum(1)
+    return call_like(layer, stored, times(columns.gain).float(), bias.float(), *geometry)
+
+
+def normalized(node: Any, affine: Affine, is_private: bool = True) -> Tensor:
+    """`(node - offset) / gain`, worked into the operators that only this output needs."""
+    shape, is_private = shape_of(node), is_private and bool(sole_user(node))
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.reshape.default:
+        inner = affine.moved(lambda part: part.reshape(shape_of(source)), shape)
+        return call_like(node, normalized(source, inner, is_private), *node.args[1:])
+    if node.target is aten.permute.default:
+        inner = affine.moved(lambda part: part.movedim([*range(len(shape))], node.args[1]), shape)
+        return call_like(node, normalized(source, inner, is_private), *node.args[1:])
+    if node.target is aten.cat.default:
+        pieces, start, axis = [], 0, node.args[1]
+        for piece in source:
+            length = shape_of(piece)[axis]
+            inner = Affine(*(shrunk(part.expand(shape).narrow(axis, start, length)) for part in affine))
+            pieces.append(normalized(piece, inner, is_private))
+            start += length
+        return call_like(node, pieces, axis)
+    if (constant := _constant_operand(node)) is not None and constant.all():
+        if node.target is aten.add.Tensor:
+            return normalized(source, Affine(affine.gain, affine.offset - constant), is_private)
+        return normalized(source, Affine(affine.gain / constant, affine.offset / constant), is_private)
+    if node.target in WEIGHTED and is_private and (rows := _per_channel(affine, node, shape)):
+        x, weight, bias, *geometry = arguments(node)
+        weight = weight / rows.gain.reshape(-1, *[1] * (weight.dim() - 1))
+        return call_like(node, x, weight.float(), ((bias - rows.offset) / rows.gain).float(), *geometry)
+    return tensor_of(node) * (1 / affine.gain).float() + (-affine.offset / affine.gain).float()
