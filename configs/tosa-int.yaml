@@ -13,10 +13,15 @@ add:
     - affine-to-depthwise
     - fuse-tables
   quantize:
+    - keep-dynamic-range
+    - amplify-quiet-bands
+    - split-weights
     - rotate-streams
     - split-by-range
     - equalize-channels
     - balance-concatenations
+    - widen-signals
+    - keep-pcm-steps
     - clip-ranges
     - compensate-rounding
     - widen-tensors

@@ -24,7 +24,9 @@ def headroom(statistics: Statistics, group: Group) -> float:
     most = 3.0
     if formulas:  # between two knots, the error of a continuous function grows with the square of their distance
         most = min(max(1.5, 4 * math.sqrt(slack)), most) if all(map(is_continuous, formulas)) else 1.5
-    return max(1, min(128 * slack, most))
+    is_signal = any(node.meta.get("wide") for node in group.members)
+    least = 1.5 if is_signal else 1  # a clipped signal is heard in every band
+    return max(least, min(128 * slack, most))
 
 
 def encodings(statistics: Statistics, wide: Set[Group]) -> dict[Node, Encoding]:
@@ -36,7 +38,9 @@ def encodings(statistics: Statistics, wide: Set[Group]) -> dict[Node, Encoding]:
         if is_constant(node) and is_float(node) and node not in found and scalar_of(node) is None:
             users = [user for user in node.users if user.target not in WEIGHTED]
             partners = {statistics.group_of.get(x) for user in users for x in user.all_input_nodes}
-            if users:
+            if "fixed_encoding" in node.meta:
+                found[node] = node.meta["fixed_encoding"]
+            elif users:
                 data = node.meta["val"].where(node.meta["val"].abs() < HUGE / 10, 0)
                 found[node] = encoding_for((data.min().item(), data.max().item()), bool(wide & partners))
     return found

@@ -21,6 +21,7 @@ from armc.graph.symbol import (
     shape_of,
     sole_user,
 )
+from armc.graph.wide import wide_lookup
 from armc.tosa.ir import Encoding
 
 
@@ -112,6 +113,8 @@ def find_groups(
             join(node, *inside[node])
         elif node.target in COMPARISONS and all(is_float(x) and x not in pinned for x in node.all_input_nodes):
             join(*node.all_input_nodes)
+        elif node.target is wide_lookup and not any(x in pinned for x in node.args[0]):
+            join(*node.args[0])  # their squares are added as they are
     for nodes in _repetitions(graph, weight_users):
         join(*nodes)
     for place, output in pairs:

@@ -34,16 +34,12 @@ def quantize(
     graph: Graph, calibration: Calibration, hardware: Hardware, policy: Policy, passes: Sequence[Pass], tally: Tally
 ) -> Quantized:
     graph = copy_graph(graph)
-    for rule in (rule for rule in passes if rule.kind == "transform"):
-        for node in rule.function(graph, calibration, hardware, **rule.options):
-            tally.record(rule, origin_of(node))
-    policies = [rule for rule in passes if rule.kind != "transform"]
-    for rule in policies:
+    for rule in passes:
         policy = rule.function(policy, **rule.options)
     statistics = gather(graph, calibration, policy)
     choices = choose(statistics, policy, hardware)
     affected = _affected(statistics, choices)
-    for rule in policies:
+    for rule in passes:
         for node in affected.get(rule.name, ()):
             tally.record(rule, origin_of(node))
     _annotate(statistics, choices)

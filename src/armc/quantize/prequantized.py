@@ -58,8 +58,7 @@ class OwnScales:
         tables = [node for node in self.graph.nodes if formula_of(node)]
         # A 16-bit table is cheaper if its input is known to stay away from a pole.
         if free or any(node.args[0].meta["given"].dtype is torch.int16 for node in tables):
-            kept = [rule for rule in passes if "free weights" not in rule.needs]
-            calibrated = quantize(self.graph, calibration, hardware, replace(policy, coarseness=None), kept, tally)
+            calibrated = quantize(self.graph, calibration, hardware, replace(policy, coarseness=None), passes, tally)
             metas = {node.name: node.meta for node in calibrated.graph.nodes}
             for node in result.graph.nodes:
                 node.meta |= {key: value for key, value in metas[node.name].items() if key in ("encoding", "range")}
