@@ -12,7 +12,7 @@ from tosa_tools import tosa_serializer as ts
 from armc.backends.ethos_u import blob
 from armc.backends.ethos_u.targets import resolve_target
 from armc.backends.ethos_u.vela import Vela, VelaError
-from armc.errors import ArmcError
+from armc.errors import ArmcError, InputError
 
 
 @pytest.fixture(scope="module")
@@ -62,17 +62,24 @@ def test_fast_scratch_stays_within_the_dedicated_sram():
     [(absolute([4], ts.DType.FP32), "data type not supported"), (absolute([0, 4]), "Vela died"), (b"junk", "TOSA")],
     ids=["refusal", "crash", "junk"],
 )
-def test_failures_are_quiet_and_the_pool_goes_on(vela, capfd, tosa, message):
-    failing, following = vela.submit(tosa, {}), vela.submit(absolute([4]), {})
-    with pytest.raises(VelaError, match=message):
-        failing.result()
-    assert following.result().cycles > 0
+def test_failures_are_quiet_and_the_pool_goes_on(capfd, tosa, message):
+    with Vela(resolve_target("ethos-u85"), workers=1) as vela:
+        failing, following = vela.submit(tosa, {}), vela.submit(absolute([4]), {})
+        with pytest.raises(VelaError, match=message):
+            failing.result()
+        assert following.result().cycles > 0
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_misspelt_option_is_refused(vela):
     with pytest.raises(ArmcError, match="did you mean 'optimize'"):
         vela.submit(absolute([4]), {"optimise": "Size"})
+
+
+def test_another_version_of_vela_is_refused(monkeypatch):
+    monkeypatch.setattr("armc.backends.ethos_u.vela.version", lambda _: "5.4.0")
+    with pytest.raises(InputError, match=r"5\.4\.0 is installed; run: pip install ethos-u-vela==5\.3\.0"):
+        Vela(resolve_target("ethos-u55"))
 
 
 def test_closing_settles_every_job():

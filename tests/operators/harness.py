@@ -1,4 +1,4 @@
-"""Holds a case to three things: it computes what PyTorch does, Vela takes it, and the reference model agrees."""
+"""Holds a case to three things: it computes what PyTorch does, the reference model agrees, and so does the stream."""
 
 import contextlib
 import math
@@ -48,15 +48,18 @@ class Harness(contextlib.ExitStack):
         self.callback(self.reference.close)
 
     def _vela(self, target):
-        if target.name not in self.velas:
-            self.velas[target.name] = self.enter_context(Vela(target, workers=1))
-        return contextlib.nullcontext(self.velas[target.name])
+        key = target.name, target.memory_mode
+        if key not in self.velas:
+            self.velas[key] = self.enter_context(Vela(target, workers=1))
+        return contextlib.nullcontext(self.velas[key])
 
     def compile(self, case, variant, **options):
         target, profile, _ = VARIANTS[variant]
         calibration = [tuple(tree_leaves(sample)) for sample in case.samples] if case.inputs else None
         with mock.patch.object(stages, "Vela", self._vela):
-            return armc.compile(case.program, target=target, calibration=calibration, **{"profile": profile} | options)
+            return armc.compile(
+                case.program, calibration=calibration, **{"target": target, "profile": profile} | options
+            )
 
     def verify(self, case, variant, **options):
         if phrase := case.refused.get(variant.partition("-")[0]):
@@ -65,6 +68,7 @@ class Harness(contextlib.ExitStack):
             return None
         build = self.compile(case, variant, **options)
         assert len(build.tosa) == 1 and not build.manifest.cpu_ops
+        assert not [note for note in build.manifest.notes if "was discarded" in note and "cascad" not in note]
         assert (build.pte is not None) == variant.startswith("u")
         runner, rounded = Runner(build, self._cross_checked), [_as_stored(sample, build) for sample in case.samples]
         calls = [runner(*(x.numpy() for x in tree_leaves(sample))) for sample in case.samples]

@@ -1,4 +1,4 @@
-"""`python -m tests.operators.test_docs` writes the tables of docs/operators.md."""
+"""`PYTHONPATH=tests python -m operators.test_docs` writes the tables of docs/operators.md."""
 
 import re
 import runpy
@@ -15,7 +15,7 @@ from armc.pipeline.profile import load_profile
 from .case import Case, uniform
 
 DOCS = Path(__file__).parents[2] / "docs"
-MARK = "<!-- The rest is generated: python -m tests.operators.test_docs -->\n"
+MARK = "<!-- The rest is generated: PYTHONPATH=tests python -m operators.test_docs -->\n"
 
 
 def rows(target, profile=None):
@@ -38,7 +38,7 @@ def operators_page():
 
 
 def test_the_operator_page_is_current():
-    assert (DOCS / "operators.md").read_text() == operators_page(), "run python -m tests.operators.test_docs"
+    assert (DOCS / "operators.md").read_text() == operators_page(), "run PYTHONPATH=tests python -m operators.test_docs"
 
 
 @pytest.mark.parametrize("target", ["tosa-fp", "tosa-int", "ethos-u55", "ethos-u65", "ethos-u85"])

@@ -1,7 +1,5 @@
 import pytest
 
-pytest.importorskip("expecttest")
-
 from .opinfo import opinfo_cases
 
 NAMES = "add amax cat clamp cumsum gather index_select nn.functional.conv_transpose2d nn.functional.avg_pool2d roll var"

@@ -44,10 +44,12 @@ class Rejection(NamedTuple):
 
     job: Job
     reason: str
+    is_from_cascading: bool  # the same job is right without it
 
     def __str__(self) -> str:
         options = ", ".join(f"{key}={value}" for key, value in self.job.scheduler.items())
-        return f"Vela's command stream with {options} was discarded: when it was executed, {self.reason}."
+        cause = "Vela's cascading is at fault" if self.is_from_cascading else "please report it"
+        return f"The command stream for {options} was discarded ({cause}): when it was executed, {self.reason}."
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,13 @@ class _Trials:
     def __init__(self, forms: Sequence[Graph], vela: Vela) -> None:
         self.vela = vela
         self.file = functools.cache(lambda form: serialize(forms[form]))
-        self.candidates: list[Candidate] = []
-        self.failures: list[VelaError] = []
         self.tried: set[Job] = set()
+        self.made: dict[Job, Candidate] = {}
+        self.candidates: list[Candidate] = []  # those that may still be chosen
+        self.failures: list[VelaError] = []
 
     def attempt(self, jobs: Sequence[Job]) -> None:
-        jobs = [job for job in jobs if job not in self.tried]
+        jobs = [job for job in dict.fromkeys(jobs) if job not in self.tried]
         self.tried.update(jobs)
         futures = [(job, self.vela.submit(self.file(job.form).content, job.scheduler)) for job in jobs]
         for job, future in futures:
@@ -113,7 +116,12 @@ class _Trials:
                 self.failures.append(error)
             else:
                 sram = compiled.fast_scratch if self.vela.target.dedicated_sram else compiled.scratch
-                self.candidates.append(Candidate(job, self.file(job.form), compiled, sram))
+                self.made[job] = Candidate(job, self.file(job.form), compiled, sram)
+                self.candidates.append(self.made[job])
+
+    def discard(self, wrong: Candidate) -> None:
+        stream = wrong.compiled.command_stream
+        self.candidates = [c for c in self.candidates if c.compiled.command_stream != stream]
 
 
 def search(forms: Sequence[Graph], vela: Vela, goal: Goal, samples: Sequence[Sample], rounds: int = 12) -> Candidate:
@@ -125,14 +133,16 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, samples: Sequence[Sam
     trials, plainest = _Trials(forms, vela), Job(len(forms) - 1, _UNLIMITED, chains=False, cascades=False)
     goal = _explore(trials, forms[:-1] or forms, goal, rounds)
     examples = examples_for(forms[-1], samples)
+    fault_in = functools.cache(lambda job: difference(trials.made[job].compiled, examples))
     rejected: list[Rejection] = []
     while trials.candidates and len(rejected) < _MAX_REJECTED:
         best = _best(trials.candidates, goal)
-        if (reason := difference(best.compiled, examples)) is None:
+        if (reason := fault_in(best.job)) is None:
             return replace(best, rejected=tuple(rejected))
-        rejected.append(Rejection(best.job, reason))
-        trials.candidates = [c for c in trials.candidates if c.compiled.command_stream != best.compiled.command_stream]
-        trials.attempt([best.job._replace(cascades=False), plainest._replace(form=best.form)])
+        uncascaded = best.job._replace(cascades=False)
+        trials.attempt([uncascaded, plainest._replace(form=best.form), plainest])
+        rejected.append(Rejection(best.job, reason, uncascaded in trials.made and fault_in(uncascaded) is None))
+        trials.discard(best)
     cautious = with_all_copies(forms[-1])
     last = _Trials([*forms[:-1], cautious], vela)
     last.attempt([plainest])

@@ -12,14 +12,17 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from armc.backends.ethos_u.targets import Target
 from armc.config_files import nearest
-from armc.errors import ArmcError
+from armc.errors import ArmcError, InputError
 
 Scheduler = dict[str, str | int]
+
+VERSION = "5.3.0"  # before another is accepted, scripts/fuzz_streams.py must pass on it
 
 # The binding's own defaults are Size and 0; these are those of Vela's command line.
 DEFAULTS: Scheduler = {"optimize": "Performance", "arena_size_limit": 1 << 32, "cpu_tensor_alignment": 16}
@@ -77,6 +80,11 @@ class Vela:
     def __init__(self, target: Target, workers: int = 2) -> None:
         if target.family is None:
             raise ArmcError(f"Vela does not compile for {target.name}")
+        if (installed := version("ethos-u-vela")) != VERSION:
+            raise InputError(
+                f"armc knows the faults of Vela {VERSION} only, and {installed} is installed;"
+                f" run: pip install ethos-u-vela=={VERSION}"
+            )
         self.target = target
         self._architecture = f"Ethos{target.family.upper()}"
         self._jobs: queue.SimpleQueue[tuple[Future[Compiled], bytes, Scheduler] | None] = queue.SimpleQueue()

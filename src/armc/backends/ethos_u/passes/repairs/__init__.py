@@ -9,13 +9,13 @@ _COMMON = (
     sizes.shorten_pools,
     sizes.store_long_padding,
     sharing.tell_biases_apart,
+    sharing.keep_reshaped_outputs,
     rescales.rescale_by_product,
     rescales.widen_explicitly,
     barriers.copy_slices,
     barriers.copy_before_concat,
     barriers.isolate_rescales,
     barriers.copy_reshaped_operands,
-    barriers.spread_first_scalars,
 )
 _U55 = (
     int32.shift_with_rounding,
@@ -23,6 +23,7 @@ _U55 = (
     int32.abs_by_sign,
     int32.reverse_by_halves,
     *_COMMON,
+    barriers.spread_first_scalars,
     tables.copy_before_tables,
     tables.forget_tables,
 )
@@ -31,6 +32,5 @@ _U85 = (sizes.split_gathers, *_COMMON, barriers.copy_before_reverse, tables.unch
 
 def repair(g: NpuRewriter, tally: Tally) -> None:
     """No other pass may follow, since it could undo a repair."""
-    sharing.give_outputs_writers(g.graph)
     g.run(_U85 if g.target.family == "u85" else _U55, tally)
     g.run([rescales.multiply_in_16_bits], tally)

@@ -47,7 +47,7 @@ def _keeps_windows(g: NpuRewriter, value: Value) -> bool:
         case "CONV2D" | "DEPTHWISE_CONV2D" | "MAX_POOL2D" | "AVG_POOL2D":
             has_multiplier = value.op == "DEPTHWISE_CONV2D" and value.shape[3] > x.shape[3]
             is_native = max(value.attrs.get("dilation", (1,))) <= 2 and max(value.attrs["stride"]) <= 3
-            return is_native and not has_multiplier and (is_one_image or not any(value.attrs["pad"]))
+            return is_native and not has_multiplier
         case "REDUCE_MAX":
             return is_one_image and value.attrs["axis"] == len(x.shape) - 2
         case "MATMUL" | "RESIZE":

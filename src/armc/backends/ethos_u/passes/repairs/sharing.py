@@ -5,12 +5,9 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from armc.backends.ethos_u.passes.copies import copied
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter, repairs
-from armc.tosa.builder import Builder
-from armc.tosa.cleanup import under_reshapes
 from armc.tosa.convolution import CONVOLUTIONS, Convolution
-from armc.tosa.ir import Graph, Value
+from armc.tosa.ir import Value
 
 
 @repairs("RESCALE")
@@ -41,10 +38,8 @@ def tell_biases_apart(g: NpuRewriter, value: Value) -> Value | None:
     return g.narrow(wider.build(g, g.pad(x, 3, 0, 1) if layer.depthwise else x), 3, 0, value.shape[3])
 
 
-def give_outputs_writers(graph: Graph) -> None:
-    """Vela can drop an output that is only another name for an input or for another output."""
-    taken = set(graph.inputs)
-    for place, y in enumerate(graph.outputs):
-        if (source := under_reshapes(y)) in taken:
-            graph.outputs[place] = copied(Builder(y.origin), y)
-        taken.add(source)
+@repairs("TRANSPOSE")
+def keep_reshaped_outputs(g: NpuRewriter, value: Value) -> Value | None:
+    """TRANSPOSE of a RESHAPE that is an output, which Vela would move and lose -> that of a RESHAPE of its own"""
+    (x,) = value.inputs
+    return g.repeat(value, g.repeat(x, *x.inputs)) if x.op == "RESHAPE" and x in g.graph.outputs else None

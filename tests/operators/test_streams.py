@@ -1,0 +1,70 @@
+"""The command streams compute what their TOSA does, with no help from the search."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+from armc.backends.ethos_u.forms import alternatives
+from armc.registry import Tally
+from armc.tosa.builder import Builder
+from armc.tosa.flatbuffer import serialize
+from armc.tosa.ir import INT32, Graph
+from armc.tosa.noise import Example
+
+from .streams import PROFILES, Setting, Subject, random_setting, random_subject
+from .vela_faults import FAULTS
+
+LEFT_TO_THE_SEARCH = {"overwritten_rows"}
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=repr)
+def test_vela_has_the_fault_and_armc_avoids_it(bench, fault):
+    subject = fault.subject()
+    assert bench.judge_as_it_is(subject, fault.setting).kind != "right"
+    repaired = bench.judge(subject, fault.setting)
+    assert repaired.kind == "right" or fault.build.__name__ in LEFT_TO_THE_SEARCH, repaired.reason
+
+
+def test_every_fault_is_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/vela-faults.md").read_text()
+    assert not [fault for fault in FAULTS if f"`{fault.build.__name__}`" not in page]
+
+
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_random_graphs(bench, first):
+    subjects = {seed: subject for seed in range(first, first + 10) if (subject := random_subject(seed))}
+    assert len(subjects) > 5
+    for (seed, subject), family in itertools.product(subjects.items(), ("u55", "u65", "u85")):
+        verdict = bench.judge(subject, random_setting(seed, family))
+        assert verdict.kind in ("right", "refused", "cascade"), (seed, family, verdict.reason)
+
+
+EDGES = torch.tensor([-(2**31), 1 - 2**31, -(2**30) - 1, -(2**30), -5, -1, 0, 1, 4, 2**30, 2**31 - 2, 2**31 - 1]).int()
+COUNTS = torch.tensor([0, 1, 2, 3, 7, 8, 15, 16, 17, 29, 30, 31]).int()
+DIVISORS = EDGES.where(EDGES.long().abs() > 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("op", "truth", "second"),
+    [
+        ("MAXIMUM", torch.maximum, EDGES),
+        ("MINIMUM", torch.minimum, EDGES),
+        ("GREATER", torch.gt, EDGES),
+        ("EQUAL", torch.eq, EDGES),
+        ("ARITHMETIC_RIGHT_SHIFT", torch.bitwise_right_shift, COUNTS),
+        ("INTDIV", lambda x, y: x.div(y, rounding_mode="trunc"), DIVISORS),
+        ("BITWISE_XOR", torch.bitwise_xor, EDGES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_int32_on_the_u55_is_right_at_the_edges_and_valid_tosa(bench, harness, op, truth, second):
+    g, operands = Builder(), [x[None, None].contiguous() for x in torch.meshgrid(EDGES, second, indexing="ij")]
+    inputs = [g.input(x.shape, INT32) for x in operands]
+    graph, expected = Graph(inputs, [g.elementwise(op, *inputs)]), truth(*operands)
+    verdict = bench.judge(Subject(graph, [Example(operands, [expected])]), Setting("ethos-u55", None, {}, 0))
+    assert verdict.kind == "right", verdict.reason
+    form, *_ = alternatives(graph, bench.vela("ethos-u55"), PROFILES["u55"].passes("npu"), Tally())
+    (actual,) = harness.reference.run(serialize(form.graph).content, [x.numpy() for x in operands])
+    assert actual.ravel().tolist() == expected.int().ravel().tolist()
