@@ -10,6 +10,7 @@ from armc.graph.primitives import VIEWS, WEIGHTED, channel_axis, shrunk, views_a
 from armc.graph.symbol import arguments, aten, call_like, is_constant, is_float, shape_of, sole_user, tensor_of
 from armc.registry import rewrites
 
+MAX_COMPARED = 64  # readers of one tensor, among which duplicates are looked for
 _AFFINE = (aten.mul.Tensor, aten.add.Tensor)
 
 
@@ -126,7 +127,7 @@ def _same(a: Any, b: Any) -> bool:
 def merge_duplicates(node: Node) -> Tensor | None:
     """the same operator on the same inputs twice -> once"""
     source = next((operand for operand in node.all_input_nodes if not is_constant(operand)), None)
-    if source is None or not isinstance(node.meta["val"], Tensor) or len(source.users) > 64:
+    if source is None or not isinstance(node.meta["val"], Tensor) or len(source.users) > MAX_COMPARED:
         return None
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return None

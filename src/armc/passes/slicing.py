@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from armc.graph.primitives import POINTWISE, PRIMITIVES, VIEWS, WEIGHTED, channel_axis, views_above
 from armc.graph.symbol import arguments, aten, call_like, is_constant, shape_of
+from armc.passes.folding import MAX_COMPARED
 from armc.registry import rewrites
 
 _MIN_CHANNELS = 8  # a narrower convolution leaves part of the MAC array idle
@@ -25,7 +26,7 @@ def _is_plain_slice(node: Node) -> bool:
 
 def _is_divided(source: Node) -> bool:
     """Whether nothing reads `source` but slices that do not overlap."""
-    if not all(map(_is_plain_slice, source.users)) or len(source.users) > _MAX_PARTS:
+    if len(source.users) > _MAX_PARTS or not all(map(_is_plain_slice, source.users)):
         return False
     windows: list[Any] = sorted({user.args[1:4] for user in source.users})
     return all(a[0] == b[0] and a[2] <= b[1] for a, b in itertools.pairwise(windows))
@@ -58,7 +59,8 @@ def hoist_slices(node: Any) -> Tensor | None:
     if not _is_plain_slice(node) or node.args[0].op != "call_function" or 0 in shape_of(node):
         return None
     source, dim, start, end, _ = node.args
-    if sum(user.target is node.target and user.args == node.args for user in source.users) > 1:
+    merged = source.users if len(source.users) <= MAX_COMPARED else ()
+    if sum(user.target is node.target and user.args == node.args for user in merged) > 1:
         return None  # equal slices are merged first, or each would get its own copy of the work
     length, op, shape = end - start, source.target, shape_of(source)
     if op is aten.cat.default and source.args[1] % len(shape) != dim and len(source.users) == 1:
