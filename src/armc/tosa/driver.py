@@ -1,14 +1,15 @@
 """Applies TOSA passes operator by operator until none applies."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 from armc.errors import ArmcError, CannotLowerError
 from armc.registry import Pass, Tally
 from armc.tosa.bounds import Bounds
 from armc.tosa.builder import Builder
-from armc.tosa.ir import Graph, Value
+from armc.tosa.ir import Graph, Value, count_readers
 
 _MAX_SWEEPS = 200
 
@@ -19,7 +20,7 @@ class Rewriter(Builder):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
-        self.readers = graph.readers()
+        self.readers: Counter[Value] = Counter()  # as of this sweep
         self.bounds = Bounds()
         self.seen: dict[object, Any] = {}  # for passes to remember things by, within one sweep
 
@@ -33,21 +34,23 @@ class Rewriter(Builder):
         return value.op in ops and self.readers[value] <= 1
 
     def run(self, passes: Sequence[Pass], tally: Tally) -> None:
+        rules_for = cache(lambda op: [rule for rule in passes if not rule.operators or op in rule.operators])
         for _ in range(_MAX_SWEEPS):
-            if not self._sweep(passes, tally):
+            if not self._sweep(rules_for, tally):
                 return
         raise ArmcError("the TOSA passes undo one another without end")
 
-    def _sweep(self, passes: Sequence[Pass], tally: Tally) -> bool:
-        self.readers, self.seen = self.graph.readers(), {}
+    def _sweep(self, rules_for: Callable[[str], Sequence[Pass]], tally: Tally) -> bool:
+        operators = self.graph.operators()
+        self.readers = count_readers(operators, self.graph.outputs)
+        self.seen = {}
         vars(self).pop("users", None)
         replacements: dict[Value, Value] = {}
-        for value in self.graph.operators():
-            value.inputs = tuple(replacements.get(operand, operand) for operand in value.inputs)
+        for value in operators:
+            if not replacements.keys().isdisjoint(value.inputs):
+                value.inputs = tuple(replacements.get(operand, operand) for operand in value.inputs)
             self.origin = value.origin
-            for rule in passes:
-                if rule.operators and value.op not in rule.operators:
-                    continue
+            for rule in rules_for(value.op):
                 try:
                     new = rule.function(self, value, **rule.options)
                 except CannotLowerError:  # the check of the target's limits reports what is left

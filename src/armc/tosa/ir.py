@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,16 +83,24 @@ def ancestors(outputs: Iterable[Value], stop: Iterable[Value] = ()) -> list[Valu
     """The values that `outputs` depend on, producers first, without those in `stop` and what only they need."""
     order: list[Value] = []
     seen = set(stop)
-    stack = [(value, False) for value in reversed(list(outputs))]
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(outputs))]
     while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen:
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.inputs))
+        value, operands = stack[-1]
+        for operand in operands:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append((operand, iter(operand.inputs)))
+                break
+        else:
+            stack.pop()
+            if value is not None:
+                order.append(value)
     return order
+
+
+def count_readers(operators: Iterable[Value], outputs: Iterable[Value]) -> Counter[Value]:
+    """How often each value is read; being an output counts."""
+    return Counter([*(operand for value in operators for operand in value.inputs), *outputs])
 
 
 @dataclass
@@ -104,8 +112,7 @@ class Graph:
         return ancestors(self.outputs, self.inputs)
 
     def readers(self) -> Counter[Value]:
-        """How often each value is read; being an output counts."""
-        return Counter([*(operand for value in self.operators() for operand in value.inputs), *self.outputs])
+        return count_readers(self.operators(), self.outputs)
 
     def users(self) -> dict[Value, list[Value]]:
         """The operators that read each value, once for each time that they do."""
