@@ -22,3 +22,4 @@ timings:
   OnChipFlash_write_latency: 0
   OnChipFlash_max_reads: 2
   OnChipFlash_max_writes: 0
+container: c

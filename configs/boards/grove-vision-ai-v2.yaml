@@ -17,3 +17,4 @@ timings:
   OffChipFlash_burst_length: 32
   OffChipFlash_read_latency: 64
   OffChipFlash_write_latency: 64
+container: tflite

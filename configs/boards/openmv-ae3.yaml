@@ -18,3 +18,8 @@ timings:
   OffChipFlash_burst_length: 16
   OffChipFlash_read_latency: 108
   OffChipFlash_write_latency: 108
+container: tflite
+sdk:  # from lib/tflm/tflm_backend.cc and ml/preprocessing.py
+  types: [int8, uint8, int16]
+  output_rank: 4
+  picture_channels: [1, 3]

@@ -13,6 +13,7 @@ _FLAGS = {
     "I": number_types.Uint32Flags,
     "q": number_types.Int64Flags,
     "Q": number_types.Uint64Flags,
+    "f": number_types.Float32Flags,
     "d": number_types.Float64Flags,
 }
 

@@ -11,9 +11,10 @@ from corrupt import corruptions
 from executorch.runtime import Runtime
 from graphs import convolution
 
-from armc.artifacts.build import package, verify
+from armc.artifacts.build import package
 from armc.artifacts.containers.pte import file as pte
 from armc.artifacts.containers.pte.program import DelegateCall, KernelCall, Program, Tensor, plan_memory
+from armc.artifacts.containers.pte.runtime import verify
 from armc.artifacts.containers.pte.wiring import wire
 from armc.artifacts.inspect import describe
 from armc.artifacts.tensors import decode, encode

@@ -4,7 +4,7 @@ import pytest
 from corrupt import corruptions
 from graphs import convolution
 
-from armc.artifacts.inspect import _target
+from armc.artifacts.description import describe_program
 from armc.backends.ethos_u.boards import list_boards
 from armc.backends.ethos_u.targets import list_targets, resolve_target
 from armc.backends.ethos_u.vela import Vela
@@ -90,7 +90,7 @@ def test_vela_compiles_for_every_target_and_board():
     assert len(npus) == 11
     for target in [*npus, *(resolve_target(None, board=name) for name in list_boards())]:
         with Vela(target, workers=1) as vela:
-            assert _target(vela.submit(convolution(), {}).result().command_stream) == target.name
+            assert describe_program("", 0, vela.submit(convolution(), {}).result()).target == target.name
 
 
 def test_presets_name_their_source():

@@ -1,45 +1,96 @@
-"""A finished compile: the .pte, the TOSA graphs and the manifest, and the files that hold them."""
+"""A finished compile: the container's files, the TOSA graphs and the manifest."""
 
-import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from armc.artifacts.containers.pte import file as pte
-from armc.artifacts.containers.pte.program import Tensor, align, kernel_scratch, plan_memory, runtime_bytes
-from armc.artifacts.containers.pte.runtime import verify
-from armc.artifacts.containers.pte.wiring import CpuPart, wire
+from armc.artifacts.containers import container_named, container_of
+from armc.artifacts.containers.interface import (
+    SCRATCH_REGION,
+    Artifact,
+    Container,
+    Contents,
+    Files,
+    NpuProgram,
+    Vectors,
+)
+from armc.artifacts.description import sha256
 from armc.artifacts.manifest import Estimate, Manifest, TensorSpec
 from armc.artifacts.output import write_together
-from armc.backends.ethos_u import blob
+from armc.artifacts.tensors import align, byte_count
 from armc.backends.ethos_u.vela import Compiled, Placement
 from armc.errors import ArmcError, InputError
 
-_SCRATCH_REGION = 1
+_BESIDE = (".json", ".tosa")
+_SOURCE_SUFFIXES = (".cc", ".cpp", ".cxx", ".hpp")
 
 
 @dataclass(frozen=True)
 class Build:
     manifest: Manifest
-    pte: bytes | None = field(repr=False)  # None for the plain TOSA targets
+    artifact: Files = field(repr=False)  # by suffix; empty for the plain TOSA targets
     tosa: list[bytes] = field(repr=False)  # one per partition
+
+    @property
+    def container(self) -> Container | None:
+        return container_named(self.manifest.container) if self.artifact else None
+
+    @property
+    def pte(self) -> bytes | None:
+        return self.artifact.get(".pte")
+
+    def read(self) -> Artifact:
+        """What the container's files hold."""
+        return container_named(self.manifest.container).read(self.artifact)
+
+    def repacked(self, container: Container, name: str = "model", vectors: Vectors | None = None) -> Build:
+        """The same NPU programs, in another container or under another name."""
+        manifest, artifact = self.manifest, self.read()
+        assert manifest.estimate is not None
+        again = f"compile again with container='{container.name}'"
+        if manifest.kernels:
+            raise InputError(f"this build has CPU kernels, which {container.title} cannot hold; {again}")
+        if (
+            container is not self.container
+            and container.camera_firmware
+            and manifest.pictures
+            and manifest.io != "pixels"
+        ):
+            raise InputError(f"this build takes a normalised picture, and camera firmware gives pixels; {again}")
+        programs = [replace(program, fast_scratch=manifest.estimate.fast_scratch) for program in artifact.programs]
+        return _pack(container, Contents(manifest, programs, name=name, vectors=vectors or artifact.vectors), self.tosa)
+
+    def named(self, path: str | Path) -> Build:
+        """The build as it is saved as `path`, whose suffix may name another container."""
+        path, build = Path(path), self
+        if self.container:
+            container = container_of(path) or self.container
+            if container is not self.container or container.is_source:
+                build = self.repacked(container, path.stem)
+        manifest = build.manifest.model_copy(deep=True)
+        for partition, tosa in zip(manifest.partitions, _tosa_paths(path, len(self.tosa)), strict=True):
+            partition.tosa = tosa.name.encode(errors="replace").decode()
+        manifest.checksum = _checksum(json.loads(manifest.model_dump_json()))
+        return replace(build, manifest=manifest)
 
     def manifest_for(self, path: str | Path) -> Manifest:
         """The manifest as it is saved beside `path`."""
-        manifest = self.manifest.model_copy(deep=True)
-        for partition, tosa in zip(manifest.partitions, _tosa_paths(Path(path), len(self.tosa)), strict=True):
-            partition.tosa = tosa.name.encode(errors="replace").decode()
-        manifest.checksum = _checksum(json.loads(manifest.model_dump_json()))
-        return manifest
+        return self.named(path).manifest
+
+    def paths(self, path: str | Path) -> list[Path]:
+        return output_paths(Path(path), self.container, len(self.tosa))
+
+    def siblings(self, path: Path) -> list[Path]:
+        """Where the build's files are, given any one of them."""
+        return self.paths(path.with_suffix(self.container.suffixes[0]) if self.container else path)
 
     def files(self, path: str | Path) -> dict[Path, bytes]:
         """`foo.pte` gives foo.pte, foo.tosa (or foo.0.tosa, foo.1.tosa...) and foo.json."""
-        path = Path(path)
-        manifest = self.manifest_for(path).model_dump_json(indent=2).encode() + b"\n"
-        contents = [*([] if self.pte is None else [self.pte]), *self.tosa, manifest]
-        return dict(zip(output_paths(path, self.pte is not None, len(self.tosa)), contents, strict=True))
+        build = self.named(path)
+        manifest = build.manifest.model_dump_json(indent=2).encode() + b"\n"
+        return dict(zip(build.paths(path), [*build.artifact.values(), *build.tosa, manifest], strict=True))
 
     def save(self, path: str | Path) -> None:
         write_together(self.files(path), protect=())
@@ -48,31 +99,39 @@ class Build:
     def load(cls, path: str | Path) -> Self:
         """From any one of a build's files. The others are found beside it, and must be from the same compile."""
         path = Path(path)
-        names_pte = path.suffix.lower() not in (".json", ".tosa")
-        given = read_file(path)
+        read_file(path)
         manifest_path = path.with_suffix(".json")
         if not manifest_path.exists():
-            raise InputError(f"{path} has no manifest beside it; keep {manifest_path.name} and the .tosa with the .pte")
+            raise InputError(f"{path} has no manifest beside it; keep {manifest_path.name} and the .tosa with it")
         manifest = _read_manifest(manifest_path)
 
-        def belonging(file: Path, sha256: str | None) -> bytes:
-            data = given if file == path else read_file(file)
-            if _sha256(data) != sha256:
-                raise InputError(f"{file} does not belong to {manifest_path}: it is damaged or from another compile")
-            return data
+        def belonging(files: Sequence[Path], expected: str | None) -> list[bytes]:
+            contents = list(map(read_file, files))
+            if sha256(*contents) != expected:
+                names = " or ".join(map(str, files))
+                raise InputError(f"{names} does not belong to {manifest_path}: it is damaged or from another compile")
+            return contents
 
-        program = None
-        if names_pte or manifest.sha256:
-            program = belonging(path if names_pte else path.with_suffix(".pte"), manifest.sha256)
+        artifact, suffixes = {}, container_named(manifest.container).suffixes
+        names_main_file = path.suffix.lower() not in (*_BESIDE, *suffixes[1:])
+        if names_main_file or manifest.sha256:
+            files = [path if names_main_file else path.with_suffix(suffixes[0]), *map(path.with_suffix, suffixes[1:])]
+            artifact = dict(zip(suffixes, belonging(files, manifest.sha256), strict=True))
         graphs = zip(_tosa_paths(path, len(manifest.partitions)), manifest.partitions, strict=True)
-        return cls(manifest, program, [belonging(file, partition.sha256) for file, partition in graphs])
+        return cls(manifest, artifact, [belonging([file], partition.sha256)[0] for file, partition in graphs])
 
 
-def output_paths(path: Path, has_pte: bool, partitions: int = 1) -> list[Path]:
+def output_paths(path: Path, container: Container | None, partitions: int = 1) -> list[Path]:
     """The files of a build that is saved as `path`."""
-    if has_pte and path.suffix.lower() in (".json", ".tosa"):
-        raise InputError(f"{path} is the name of a file that goes beside the .pte; use -o {path.with_suffix('.pte')}")
-    return [*([path] if has_pte else []), *_tosa_paths(path, partitions), path.with_suffix(".json")]
+    beside = [*_tosa_paths(path, partitions), path.with_suffix(".json")]
+    if container is None:
+        return beside
+    main, *others = container.suffixes
+    if path.suffix.lower() in (*_BESIDE, *others):
+        raise InputError(f"{path} is the name of a file that goes beside the {main}; use -o {path.with_suffix(main)}")
+    if path.suffix.lower() in _SOURCE_SUFFIXES or (container.is_source and path.suffix != main):
+        raise InputError(f"armc writes source as C, which is valid C++ too; use -o {path.with_suffix('.c')}")
+    return [path, *map(path.with_suffix, others), *beside]
 
 
 def read_file(path: Path) -> bytes:
@@ -86,50 +145,56 @@ def package(manifest: Manifest, tosa: bytes, compiled: Compiled | None) -> Build
     """For a model that is one partition."""
     if compiled is not None:
         return package_parts(manifest, [tosa], [compiled])
-    manifest = manifest.model_copy(deep=True)
-    manifest.partitions[0].sha256 = _sha256(tosa)
-    return Build(manifest, None, [tosa])
+    manifest = manifest.completed(container=None)
+    manifest.partitions[0].sha256 = sha256(tosa)
+    return Build(manifest, {}, [tosa])
 
 
 def package_parts(
-    manifest: Manifest, graphs: list[bytes], results: Sequence[Compiled], cpu_parts: Sequence[CpuPart] = ()
+    manifest: Manifest, graphs: list[bytes], results: Sequence[Compiled], cpu_parts: Sequence[Any] = ()
 ) -> Build:
-    """Completes the manifest, and writes and verifies the .pte."""
+    """Completes the manifest, and writes the container that it names."""
     manifest = manifest.model_copy(deep=True)
     for partition, tosa, compiled in zip(manifest.partitions, graphs, results, strict=True):
         _check_placements("inputs", compiled.inputs, partition.inputs)
         _check_placements("outputs", compiled.outputs, partition.outputs)
-        partition.sha256, partition.vela = _sha256(tosa), dict(compiled.scheduler)
-    program = wire(manifest, *map(blob.pack, results), cpu_parts=cpu_parts)
-    data = pte.write(program)
-    verify(data)
-    (_, planned), runtime = plan_memory(program), runtime_bytes(program)
-    scratch = max([kernel_scratch(program), *(compiled.scratch for compiled in results)])
-    fast_scratch = max((compiled.fast_scratch for compiled in results), default=0)
-    manifest.sha256, manifest.kernels = _sha256(data), program.kernels
+        partition.sha256, partition.vela = sha256(tosa), dict(compiled.scheduler)
     manifest.estimate = Estimate(
         cycles=sum(compiled.cycles for compiled in results),
         clock_hz=results[0].clock_hz if results else 0,
         macs=sum(compiled.macs for compiled in results),
-        scratch=scratch,
-        fast_scratch=fast_scratch,
-        planned=planned,
-        runtime=runtime,
-        ram=align(scratch) + fast_scratch + planned + runtime + len(data) * manifest.pte_in_sram,
-        flash=len(data),
+        scratch=0,
+        fast_scratch=max((compiled.fast_scratch for compiled in results), default=0),
     )
-    return Build(manifest, data, graphs)
+    contents = Contents(manifest, list(map(NpuProgram.of, results)), cpu_parts)
+    return _pack(container_named(manifest.container), contents, graphs)
+
+
+def _pack(container: Container, contents: Contents, graphs: list[bytes]) -> Build:
+    written = container.write(contents)
+    manifest = contents.manifest.completed(
+        container=container.name, sha256=sha256(*written.files.values()), kernels=list(written.kernels)
+    )
+    estimate = manifest.estimate
+    assert estimate is not None
+    estimate.scratch = written.scratch
+    estimate.planned = written.planned
+    estimate.runtime = written.runtime
+    estimate.flash = written.flash
+    estimate.ram = align(written.scratch) + estimate.fast_scratch + written.planned + written.runtime
+    if manifest.pte_in_sram:
+        estimate.ram += written.flash
+    return Build(manifest, written.files, graphs)
 
 
 def _check_placements(role: str, placements: list[Placement], specs: list[TensorSpec]) -> None:
-    """The runtime binds by position and copies bytes to and from scratch, so any mismatch would be silent."""
+    """Runtimes bind by position and move bytes to and from scratch, so any mismatch would be silent."""
     if len(placements) != len(specs):
         raise ArmcError(f"Vela's result has {len(placements)} {role}, but the graph has {len(specs)}")
     for placement, spec in zip(placements, specs, strict=True):
-        size, element_size = Tensor(spec.dtype, tuple(spec.shape)).size, Tensor(spec.dtype, ()).size
-        if (placement.size, placement.element_size) != (size, element_size):
+        if (placement.size, placement.element_size) != (byte_count(spec.dtype, spec.shape), byte_count(spec.dtype, [])):
             raise ArmcError(f"{spec.name} is {spec.dtype}{spec.shape} in the graph, but Vela's result has {placement}")
-        if placement.region != _SCRATCH_REGION:
+        if placement.region != SCRATCH_REGION:
             raise ArmcError(f"Vela placed {spec.name} outside the scratch area, where the runtime does not look")
 
 
@@ -153,8 +218,4 @@ def _read_manifest(path: Path) -> Manifest:
 def _checksum(fields: dict[str, Any]) -> str:
     """Of the values and not the text, so that other spacing or line ends make no difference."""
     canonical = json.loads(json.dumps(fields | {"checksum": ""}), parse_int=float)
-    return _sha256(json.dumps(canonical, sort_keys=True).encode())
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return sha256(json.dumps(canonical, sort_keys=True).encode())

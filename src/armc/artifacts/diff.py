@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, computed_field
 
-from armc.artifacts.build import Build, read_file
-from armc.artifacts.inspect import describe
+from armc.artifacts.build import Build
+from armc.artifacts.containers import container_named
+from armc.artifacts.description import Description
+from armc.artifacts.inspect import has_manifest, open_artifact
 from armc.artifacts.manifest import Manifest
+from armc.artifacts.tensors import describe_values
 from armc.errors import InputError
 
 
@@ -39,6 +43,17 @@ class Comparison(BaseModel):
 
 
 @dataclass
+class _Values:
+    """Compared in full, and shown in brief."""
+
+    values: Any
+    style: str
+
+    def __str__(self) -> str:
+        return describe_values(self.values, self.style)
+
+
+@dataclass
 class _Summary:
     costs: dict[tuple[str, str], int] = field(default_factory=dict)  # by name and unit
     sqnr: dict[str, float] = field(default_factory=dict)
@@ -49,11 +64,11 @@ class _Summary:
 def compare(before: Path, after: Path, tolerance: float = 0.0, sqnr_tolerance: float = 0.0) -> Comparison:
     """A cost regresses if it grows by more than `tolerance` percent, an SQNR if it falls by more than its own in dB.
 
-    If either file is a .pte with no manifest from armc beside it, both are judged by their .pte alone.
+    If either file has no manifest from armc beside it, both are judged by their containers alone.
     """
-    bare = [path for path in (before, after) if not _has_manifest(path)]
+    bare = [path for path in (before, after) if not has_manifest(path)]
     old, new = (
-        _from_pte(path, path in bare) if bare else _from_manifest(Build.load(path).manifest) for path in (before, after)
+        _from_file(_describe(path)) if bare else _from_manifest(Build.load(path).manifest) for path in (before, after)
     )
     figures = [
         Figure(name=name, unit=unit, before=a, after=b, regression=b > a * (1 + tolerance / 100))
@@ -75,13 +90,6 @@ def compare(before: Path, after: Path, tolerance: float = 0.0, sqnr_tolerance: f
     return Comparison(figures=figures, changes=changes, notes=notes)
 
 
-def _has_manifest(path: Path) -> bool:
-    """Another compiler's .pte may have a .json of its own beside it."""
-    if path.suffix.lower() in (".json", ".tosa"):
-        return True
-    return path.is_file() and path.with_suffix(".json").is_file() and b'"armc"' in read_file(path.with_suffix(".json"))
-
-
 def _from_manifest(manifest: Manifest) -> _Summary:
     summary = _Summary(sqnr={error.name: error.sqnr for error in manifest.errors})
     if estimate := manifest.estimate:
@@ -93,30 +101,44 @@ def _from_manifest(manifest: Manifest) -> _Summary:
     for role, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
         for index, spec in enumerate(specs):
             summary.contract[f"{role} {index}"] = _signature(spec.dtype, spec.shape, "permutation", spec.permutation)
+            if spec.per_feature and not manifest.takes_pixels(spec):
+                summary.contract[f"{role} {index}"] = f"{summary.contract[f'{role} {index}']}, a scale for each feature"
             # Scales move with every calibration, and the header carries them to the firmware.
-            details = spec.model_dump(include={"name", "scale", "zero_point"}, exclude_none=True)
-            summary.setup |= {f"{role} {index} {key}": value for key, value in details.items()}
+            summary.setup[f"{role} {index} name"] = spec.name
+            if spec.scale is not None:
+                summary.setup[f"{role} {index} scale"] = _Values(spec.scale, ".6g")
+                summary.setup[f"{role} {index} zero_point"] = _Values(spec.zero_point, ".10g")
+    for index, spec in enumerate(manifest.inputs):
+        if manifest.takes_pixels(spec):
+            summary.contract[f"input {index} values"] = "pixel - 128"
+    for picture in manifest.pictures:
+        summary.setup |= {
+            f"{picture.input} {key}": value for key, value in picture.model_dump(exclude={"input"}).items()
+        }
+    if manifest.sha256:
+        summary.setup["container"] = container_named(manifest.container).name
     summary.setup |= {f"state {spec.name}": f"{spec.dtype}{spec.shape}" for spec in manifest.state}
     summary.setup |= {f"kernel {kernel}": "linked" for kernel in manifest.kernels}
     summary.setup |= {f"pass {applied.name}": f"{applied.count}x" for applied in manifest.passes}
     return summary
 
 
-def _from_pte(path: Path, bare: bool) -> _Summary:
-    data = read_file(path) if bare else Build.load(path).pte
-    try:
-        if data is None:
-            raise InputError("this build has no .pte to compare")
-        description = describe(data)
-        if not description.methods:
-            raise InputError("the .pte has no method")
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    method = next((method for method in description.methods if method.name == "forward"), description.methods[0])
+def _describe(path: Path) -> Description:
+    if not has_manifest(path):
+        return open_artifact(path).description
+    build = Build.load(path)
+    if build.container is None:
+        raise InputError(f"{path}: this build has no .pte to compare")
+    return build.read().description
+
+
+def _from_file(description: Description) -> _Summary:
+    method = description.main
     summary = _Summary()
     summary.costs = {("RAM", "bytes"): method.ram, ("flash", "bytes"): description.size}
     summary.costs |= {("partitions", ""): len(method.delegates), ("kernel calls", ""): method.kernel_calls}
     summary.setup = {"target": next((delegate.target for delegate in method.delegates if delegate.target), "none")}
+    summary.setup["container"] = description.container
     summary.setup |= {f"kernel {kernel}": "linked" for kernel in method.kernels}
     for role, tensors in (("input", method.inputs), ("output", method.outputs)):
         for index, tensor in enumerate(tensors):

@@ -1,8 +1,15 @@
 """The manifest: everything that is known about a build, as stored in `model.json`."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, field_validator
+
+type PerFeature = list[int | float | PerFeature]  # broadcasts against the model's own tensor
+
+
+def next_state(name: str) -> str:
+    """The name of a state's new value, where it needs one of its own."""
+    return f"{name}:next"
 
 
 class TensorSpec(BaseModel):
@@ -11,16 +18,45 @@ class TensorSpec(BaseModel):
     name: str
     shape: list[int]  # as stored
     dtype: str  # as stored
-    scale: float | None
-    zero_point: int | None
+    scale: float | PerFeature | None
+    zero_point: int | PerFeature | None
     permutation: list[int]
     model_dtype: str  # of the model's own tensor
+
+    @property
+    def per_feature(self) -> bool:
+        return isinstance(self.scale, list) or isinstance(self.zero_point, list)
 
 
 class StateSpec(TensorSpec):
     """A buffer that the model updates between calls."""
 
     initial: list[int] | list[float]  # the stored tensor before the first call, flattened
+
+
+class Picture(BaseModel):
+    """An input that the model was trained to get as `(pixel / 255 - mean) / std`."""
+
+    input: str
+    mean: list[float]  # one per channel
+    std: list[float]
+    resize: int | Literal["crop", "stretch"]  # a number is the shorter side, before the centre is cut out
+
+
+class StreamedOutput(BaseModel):
+    axis: int | None  # None for a result of the whole window
+    delay: int  # in its own positions
+
+
+class Stream(BaseModel):
+    """Each call takes the next `step` positions of a signal along `axis`."""
+
+    axis: int
+    step: int
+    window: int  # the length that the model was written for
+    delay: int  # in positions of the input
+    sample_rate: float | None = None
+    outputs: list[StreamedOutput]
 
 
 class Partition(BaseModel):
@@ -48,10 +84,10 @@ class Estimate(BaseModel):
     macs: int
     scratch: int
     fast_scratch: int
-    planned: int = 0  # the .pte's input, output and state tensors
-    runtime: int = 0  # an upper bound on the runtime's own structures for the method
-    ram: int = 0  # the four sizes above, and the .pte if it lies in SRAM
-    flash: int = 0  # the size of the .pte
+    planned: int = 0  # tensors and state outside the NPU's scratch
+    runtime: int = 0  # an upper bound on the runtime's own structures
+    ram: int = 0  # the four sizes above, and the model if it lies in SRAM
+    flash: int = 0
 
 
 class Layer(BaseModel):
@@ -86,7 +122,7 @@ class Quantization(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 if a tensor has a scale for each feature
     armc: str  # version
     target: str
     profile: str
@@ -94,11 +130,15 @@ class Manifest(BaseModel):
     system_config: str | None = None
     memory_mode: str | None = None
     pte_in_sram: bool = False  # the memory mode has the NPU read its weights from SRAM
-    io: Literal["native", "float"] = "native"
-    sha256: str | None = None  # of the .pte
+    container: str | None = None  # None for plain TOSA, and for the .pte of the first release
+    io: Literal["native", "float", "pixels"] = "native"
+    sha256: str | None = None  # of the container's files
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     state: list[StateSpec] = []
+    pictures: list[Picture] = []
+    sample_rate: int | None = None  # of sound, in Hz
+    stream: Stream | None = None
     partitions: list[Partition]
     cpu_ops: list[str] = []
     kernels: list[str] = []  # what the firmware must link
@@ -109,3 +149,13 @@ class Manifest(BaseModel):
     layers: list[Layer] = []
     notes: list[str] = []  # what was assumed
     checksum: str = ""  # of all the other fields, so that an edit shows
+
+    def takes_pixels(self, spec: TensorSpec) -> bool:
+        """Whether this input is stored as `pixel - 128`."""
+        return self.io == "pixels" and any(picture.input == spec.name for picture in self.pictures)
+
+    def completed(self, **fields: Any) -> Self:
+        """A copy with these fields, and the format that its tensors need."""
+        inner = [spec for partition in self.partitions for spec in (*partition.inputs, *partition.outputs)]
+        per_feature = any(spec.per_feature for spec in (*self.inputs, *self.outputs, *self.state, *inner))
+        return self.model_copy(deep=True, update=fields | {"format": 2 if per_feature else 1})

@@ -10,9 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from armc.artifacts.c_text import NOTICE
+from armc.artifacts.containers import CONTAINERS
 from armc.errors import InputError
 
-_BUILD_SUFFIXES = (".pte", ".tosa", ".json", ".h")
+_BUILD_SUFFIXES = (".tosa", ".json", *(suffix for container in CONTAINERS.values() for suffix in container.suffixes))
+_SOURCE_SUFFIXES = (".c", ".h", ".cmake")
 
 
 def check_destinations(paths: Iterable[Path], protect: Sequence[Path]) -> None:
@@ -65,8 +68,18 @@ def _check_replaceable(path: Path, real: Path, protect: Sequence[Path]) -> None:
         is_sample = real.is_relative_to(os.path.realpath(source)) and real.suffix not in _BUILD_SUFFIXES
         if is_sample or real.samefile(source):
             raise InputError(f"{path} is an input and would be overwritten; choose another name with -o")
-    if path.suffix.lower() == ".json" and real.stat().st_size and not _is_manifest(real):
+    if real.stat().st_size and _is_users_own(path, real):
         raise InputError(f"{path} was not written by armc and would be overwritten; move it, or choose another -o")
+
+
+def _is_users_own(path: Path, real: Path) -> bool:
+    """A build's files have the names of things that people write by hand."""
+    if path.suffix.lower() == ".json":
+        return not _is_manifest(real)
+    is_source = path.suffix.lower() in _SOURCE_SUFFIXES or (
+        path.parent.name == "zephyr" and path.suffix not in _BUILD_SUFFIXES
+    )
+    return is_source and NOTICE.encode() not in real.read_bytes()
 
 
 def _is_manifest(path: Path) -> bool:

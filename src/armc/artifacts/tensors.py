@@ -1,9 +1,29 @@
 """Converts between a model's own tensors and the stored ones that its manifest describes."""
 
-import numpy as np
+import math
+from collections.abc import Sequence
 
-from armc.artifacts.manifest import TensorSpec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from armc.artifacts.manifest import StateSpec, TensorSpec
 from armc.errors import InputError
+
+ALIGNMENT = 16  # of everything that the NPU is given
+PIXEL_SCALE = 1 / 255
+PIXEL_ZERO_POINT = -128
+
+
+def align(size: int, alignment: int = ALIGNMENT) -> int:
+    return size + -size % alignment
+
+
+def byte_count(dtype: str, shape: Sequence[int]) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def initial_state(spec: StateSpec) -> np.ndarray:
+    return np.array(spec.initial, spec.dtype).reshape(spec.shape)
 
 
 def model_shape(spec: TensorSpec) -> tuple[int, ...]:
@@ -19,14 +39,44 @@ def encode(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
     if spec.scale is not None:
         if np.isnan(x).any():
             raise InputError(f"{spec.name} holds NaN, which {dtype} cannot store")
-        with np.errstate(over="ignore"):
-            steps = np.rint(x.astype(np.float32) / np.float32(spec.scale)).astype(np.float64)
-        x = np.clip(steps + (spec.zero_point or 0), np.iinfo(dtype).min, np.iinfo(dtype).max)
+        x = np.clip(_steps(x, spec), np.iinfo(dtype).min, np.iinfo(dtype).max)
     with np.errstate(invalid="ignore", over="ignore"):
         stored = np.asarray(x).astype(dtype)
     if dtype.kind != "f" and (misfits := np.asarray(x)[stored != x]).size:
         raise InputError(f"{spec.name} holds {misfits.flat[0]}, which does not fit the {dtype} that it is stored as")
     return stored.transpose(spec.permutation).copy()
+
+
+@np.errstate(over="ignore")
+def _steps(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """In the precision of the C helpers. Only a picture's zero points have a fraction, which counts in the rounding."""
+    whole = np.floor(np.array(spec.zero_point or 0, np.float64))
+    if spec.per_feature:
+        return np.rint(x.astype(np.float64) / spec.scale + (spec.zero_point - whole)) + whole
+    return np.rint(x.astype(np.float32) / np.float32(spec.scale)).astype(np.float64) + whole
+
+
+def through_port[Spec: TensorSpec](spec: Spec, gain: ArrayLike, offset: ArrayLike) -> Spec:
+    """Given the spec of `(x - offset) / gain`, the spec of `x`. Both broadcast against the model's own tensor."""
+    scale = np.array(gain, np.float64) * spec.scale
+    scale, zero_point = np.broadcast_arrays(scale, spec.zero_point - np.array(offset, np.float64) / scale)
+    # Gains and offsets come in float32, so this much of a fraction is their rounding.
+    is_whole = np.allclose(zero_point, zero_point.round(), rtol=2**-21, atol=1e-4)
+    if is_whole:
+        zero_point = zero_point.round().astype(np.int64)
+    limits = np.iinfo(spec.dtype)
+    if is_whole and np.ptp(scale) == np.ptp(zero_point) == 0 and limits.min <= zero_point.flat[0] <= limits.max:
+        return spec.model_copy(update={"scale": float(scale.flat[0]), "zero_point": int(zero_point.flat[0])})
+    scale, zero_point = np.atleast_1d(scale, zero_point)
+    return spec.model_copy(update={"scale": scale.tolist(), "zero_point": zero_point.tolist()})
+
+
+def describe_values(values: float | Sequence[object] | None, style: str) -> str:
+    """A scale or zero point in a few characters: its range, if each feature has its own."""
+    if values is None:
+        return "-"
+    low, high = (format(value, style) for value in (np.min(values), np.max(values)))  # type: ignore[arg-type]
+    return low if low == high else f"{low} to {high}"
 
 
 def decode(stored: np.ndarray, spec: TensorSpec) -> np.ndarray:

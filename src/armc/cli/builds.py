@@ -13,31 +13,35 @@ from armc.cli import options
 from armc.cli.options import argument, flag, text
 from armc.cli.streams import is_stdout, show, show_json, show_line, working
 
-Build = Annotated[Path, argument("BUILD", "The .pte or .tosa, with the build's other files beside it.")]
+Build = Annotated[Path, argument("BUILD", "The .pte, .tflite, .c or .tosa, with the build's other files beside it.")]
 Inputs = Annotated[Path | None, text("--inputs", "DATA", "Samples in any form that --calib takes.")]
 
 
 def run(
-    pte: Build,
+    build: Annotated[Path, argument("BUILD", "A build, or an Ethos-U .pte or .tflite from any compiler.")],
     output: Annotated[str, text("--output -o", "OUT.npz", "One array per output, in order; - for stdout.")],
     inputs: Inputs = None,
     mean: options.Mean = None,
     std: options.Std = None,
     resize: options.Resize = None,
+    sample_rate: options.SampleRate = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Run a build on this computer."""
+    """Run a build on this computer, with an emulator of the NPU."""
     from numpy.lib.format import write_array
 
+    from armc.artifacts.inspect import has_manifest
     from armc.artifacts.output import check_destinations, write_together
 
     to_stdout = is_stdout(output, as_json)
-    build = armc.load(pte)
-    sources = [*build.files(pte.with_suffix(".pte")), pte, *filter(None, [inputs])]
+    loaded = armc.load(build) if has_manifest(build) else None
+    sources = [*(loaded.siblings(build) if loaded else []), build, *filter(None, [inputs])]
     check_destinations([] if to_stdout else [Path(output)], sources)
     with working(quiet) as progress:
-        results = armc.run(build, inputs, mean=mean, std=std, resize=resize, progress=progress)
+        results = armc.run(
+            loaded or build, inputs, mean=mean, std=std, resize=resize, sample_rate=sample_rate, progress=progress
+        )
     npz = io.BytesIO()
     with zipfile.ZipFile(npz, "w") as archive:  # np.savez would take an output called `file` for its own parameter
         for name, array in results.items():
@@ -56,7 +60,7 @@ def run(
 
 def verify(
     context: typer.Context,
-    pte: Build,
+    build: Build,
     model: options.Model,
     inputs: Inputs = None,
     labels: Annotated[
@@ -65,6 +69,7 @@ def verify(
     mean: options.Mean = None,
     std: options.Std = None,
     resize: options.Resize = None,
+    sample_rate: options.SampleRate = None,
     weights: options.Weights = None,
     code: options.Code = None,
     trust: options.Trust = False,
@@ -82,7 +87,7 @@ def verify(
     from armc.report.verification import verification_report
 
     with working(quiet) as progress:
-        found = armc.verify(pte, **options.api_keywords(context), progress=progress)
+        found = armc.verify(build, **options.api_keywords(context), progress=progress)
     if as_json:
         show_json(found.model_dump(mode="json"))
     elif not quiet:
@@ -92,25 +97,24 @@ def verify(
 
 
 def inspect(
-    pte: Annotated[Path, argument("PTE", "An Ethos-U .pte from any compiler, - for stdin, or a manifest.")],
+    file: Annotated[Path, argument("FILE", "A .pte or .tflite from any compiler, a .c, - for stdin, or a manifest.")],
     layers: Annotated[bool, flag("--layers", "Report each module, if armc's manifest is beside the file.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Describe a .pte: its tensors, NPU programs, kernels and memory."""
-    from armc.artifacts.build import read_file
-    from armc.artifacts.inspect import describe
+    """Describe a compiled file: its tensors, NPU programs, kernels and memory."""
+    from armc.artifacts.inspect import describe, open_artifact
     from armc.report.build import build_report
     from armc.report.program import program_report
 
-    if pte.suffix.lower() in (".json", ".tosa") or layers:
-        manifest = armc.load(pte).manifest
+    if file.suffix.lower() in (".json", ".tosa") or layers:
+        manifest = armc.load(file).manifest
         return show_json(manifest.model_dump(mode="json")) if as_json else show(build_report(manifest, layers))
-    description = describe(sys.stdin.buffer.read() if str(pte) == "-" else read_file(pte))
+    description = describe(sys.stdin.buffer.read()) if str(file) == "-" else open_artifact(file).description
     return show_json(description.model_dump(mode="json")) if as_json else show(program_report(description))
 
 
 def diff(
-    before: Annotated[Path, argument("BEFORE", "A build, or a .pte from another compiler.")],
+    before: Annotated[Path, argument("BEFORE", "A build, or a .pte or .tflite from another compiler.")],
     after: Annotated[Path, argument("AFTER", "The same.")],
     fail: Annotated[bool, flag("--fail-on-regression", "Exit with 4 if anything got worse.")] = False,
     tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="How much cycles, RAM and flash may grow.")] = 0.0,

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -21,7 +20,10 @@ def compile(
     board: options.Board = None,
     output: Annotated[
         str | None,
-        text("--output -o", "FILE", "The .pte, a folder, or - for stdout. Default: MODEL's name, in this folder."),
+        text("--output -o", "FILE", "A .pte, .tflite or .c, a folder, or - for stdout. Default: MODEL's name."),
+    ] = None,
+    container: Annotated[
+        str | None, text("--container", "KIND", "pte, tflite or c, if -o does not say. Default: the board's, or pte.")
     ] = None,
     calibration: Annotated[
         str | None, text("--calib", "DATA", "Real inputs: an .npz, .npy or .pt, or a folder of those or of pictures.")
@@ -29,6 +31,7 @@ def compile(
     mean: options.Mean = None,
     std: options.Std = None,
     resize: options.Resize = None,
+    sample_rate: options.SampleRate = None,
     input_shapes: options.InputShapes = None,
     weights: options.Weights = None,
     code: options.Code = None,
@@ -38,41 +41,54 @@ def compile(
     memory_mode: Annotated[str | None, text("--memory-mode", "NAME", "Such as Shared_Sram or Sram_Only.")] = None,
     profile: options.Profile = None,
     io: Annotated[
-        Literal["native", "float"],
-        text("--io", "KIND", "native (default): the NPU's integers; float: the model's own."),
-    ] = "native",
+        Literal["native", "float", "pixels"] | None,
+        text("--io", "KIND", "native: the NPU's integers; float: the model's own; pixels: a picture's, less 128."),
+    ] = None,
+    state: Annotated[
+        list[str] | None, text("--state", "INPUT:OUTPUT", "An output that is an input of the next call, or none.")
+    ] = None,
+    stream: Annotated[
+        str | None, text("--stream", "AXIS:STEP", "Take a signal STEP positions at a time, and keep what overlaps.")
+    ] = None,
     optimize: Annotated[
         Literal["balanced", "speed", "size"], text("--optimize", "GOAL", "balanced (default), speed or size.")
     ] = "balanced",
     min_sqnr: Annotated[float | None, text("--min-sqnr", "DB", "The accuracy to reach against float.")] = None,
     max_sram: Annotated[str | None, text("--max-sram", "SIZE", "A budget such as 512K or 1.5MiB.")] = None,
-    max_flash: Annotated[str | None, text("--max-flash", "SIZE", "A budget for the .pte.")] = None,
+    max_flash: Annotated[str | None, text("--max-flash", "SIZE", "A budget for the compiled model.")] = None,
     max_cycles: Annotated[str | None, text("--max-cycles", "N", "A budget such as 250000 or 2M.")] = None,
     qat_steps: Annotated[int, text("--qat-steps", "N", "Fine-tune on --calib against the float model.")] = 0,
     cpu_fallback: Annotated[bool, flag("--cpu-fallback", "Leave what the NPU cannot run to the CPU.")] = False,
     header: Annotated[
-        str | None, text("--header", "FILE.h", "Also write the .pte and its sizes as a C header.")
+        str | None, text("--header", "FILE.h", "Also write the .pte or .tflite and its sizes as a C header.")
     ] = None,
-    test_vectors: Annotated[bool, flag("--test-vectors", "Add an input and its output to the header.")] = False,
+    test_vectors: Annotated[
+        bool, flag("--test-vectors", "Add an input and its output to the C or the header.")
+    ] = False,
+    package: Annotated[
+        list[str] | None, text("--package", "KIND", "cmake or zephyr: also write the files that build the C.")
+    ] = None,
     save_profile: Annotated[str | None, text("--save-profile", "FILE", "Also write a profile for this build.")] = None,
     dump: Annotated[str | None, text("--dump", "DIR", "Write the graph after each stage.")] = None,
     layers: Annotated[bool, flag("--layers", "Report each module's cycles, memory and error.")] = False,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Compile a model to a .pte, a .tosa and a manifest."""
+    """Compile a model to a .pte, a .tflite or C, with a .tosa and a manifest."""
     from armc.report.build import build_report
 
-    path = None if is_stdout(output, as_json) else _output_path(output, model)
+    path = _output_path(output, model, container, board, as_json)
     with working(quiet) as progress:
         build = armc.compile(**options.api_keywords(context), output=path, progress=progress)
     if path is None:
-        sys.stdout.buffer.write(build.pte or build.tosa[0])
+        sys.stdout.buffer.write(next(iter(build.artifact.values()), build.tosa[0] if build.tosa else b""))
     elif as_json:
         return show_json(build.manifest_for(path).model_dump(mode="json"))
     if not quiet:
         show(build_report(build.manifest, layers), on_stderr=path is None)
-        written = [*(build.files(path) if path else ["stdout"]), *filter(None, (header, save_profile))]
+        written = [*(build.paths(path) if path else ["stdout"]), *filter(None, (header, save_profile))]
+        if path and build.container:
+            written += [file for kind in package or [] for file in build.container.packages[kind](path)]
         show_line(f"Wrote {', '.join(map(str, written))}", on_stderr=path is None)
 
 
@@ -95,7 +111,11 @@ def check(
             armc.check(**options.api_keywords(context), progress=progress)
     except armc.UnsupportedError as error:
         if as_json:
-            refusals = [asdict(refusal.origin) | {"reason": refusal.reason} for refusal in error.refusals]
+            refusals = [
+                {key: getattr(refusal.origin, key) for key in ("module", "operator", "source")}
+                | {"reason": refusal.reason}
+                for refusal in error.refusals
+            ]
             show_json({"supported": False, "refusals": refusals})
         raise
     if as_json:
@@ -104,10 +124,19 @@ def check(
         show_line(f"{target or board} can run every operator of {model}")
 
 
-def _output_path(output: str | None, model: str) -> Path:
-    if output and not output.endswith(os.sep) and not os.path.isdir(output):
+def _output_path(output: str | None, model: str, kind: str | None, board: str | None, as_json: bool) -> Path | None:
+    """None for stdout."""
+    from armc.artifacts.containers import container_named
+    from armc.backends.ethos_u.boards import load_board
+
+    if output and output != "-" and not output.endswith(os.sep) and not os.path.isdir(output):
         return Path(output)
+    container = container_named(kind or (load_board(board).value.container if board else None))
+    if is_stdout(output, as_json):
+        if len(container.suffixes) > 1:
+            raise armc.InputError(f"-o - writes one file, and {container.title} is several; give -o a file")
+        return None
     source, _, name = model.rpartition(":")
     if source.lower() not in ("timm", "torchvision"):
         name = "model" if model == "-" else Path(source if source.endswith(".py") else model).stem
-    return Path(output or "", f"{name}.pte")
+    return Path(output or "", name + container.suffixes[0])

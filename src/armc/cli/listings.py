@@ -35,6 +35,7 @@ def passes(
 
 def targets(as_json: options.Json = False) -> None:
     """List the targets and the boards."""
+    from armc.artifacts.containers import DEFAULT
     from armc.backends.ethos_u.boards import list_boards
     from armc.backends.ethos_u.targets import ALIASES, list_targets, resolve_target
     from armc.report.listings import targets_report
@@ -48,6 +49,7 @@ def targets(as_json: options.Json = False) -> None:
     board_rows = [
         {"name": name, "clock_hz": resolve_target(None, board=name).clock_hz}
         | board.model_dump(include={"target", "sram", "flash", "description", "source"})
+        | {"container": board.container or DEFAULT}
         for name, board in list_boards().items()
     ]
     if as_json:

@@ -19,7 +19,7 @@ def argument(metavar: str, help: str) -> Any:
 
 def api_keywords(context: typer.Context) -> dict[str, Any]:
     """A command's parameters are named after the API's, apart from those that it handles itself."""
-    own = ("pte", "output", "layers", "as_json", "quiet")
+    own = ("build", "output", "layers", "as_json", "quiet")
     return {name: value for name, value in context.params.items() if name not in own and value is not None}
 
 
@@ -38,6 +38,7 @@ Profile = Annotated[str | None, text("--profile", "NAME|FILE", "The passes and p
 Mean = Annotated[str | None, text("--mean", "R,G,B", "Pictures become (pixel / 255 - mean) / std.")]
 Std = Annotated[str | None, text("--std", "R,G,B", "See --mean. Both take one value, or one per channel.")]
 Resize = Annotated[str | None, text("--resize", "HOW", "crop (default), stretch, or the shorter side before cropping.")]
+SampleRate = Annotated[int | None, text("--sample-rate", "HZ", "Resample sound files to this rate.")]
 
 Json = Annotated[bool, flag("--json", "Print JSON instead of the report.")]
 Quiet = Annotated[bool, flag("--quiet -q", "Show neither the report nor progress.")]

@@ -29,19 +29,39 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     return min(axes, key=lambda axis: shape[axis] == 4, default=None)
 
 
+def picture_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Height and width, or zeros if the input cannot take pictures."""
+    axis = channel_axis(shape)
+    if axis is None:
+        return 0, 0
+    return shape[-2:] if axis == -3 else shape[-3:-1]
+
+
 def normalize(pixels: np.ndarray, axis: int, options: ImageOptions, source: str) -> np.ndarray:
     if options.mean is None and options.std is None:
         raise InputError(
             f"{source} holds 8-bit pixels, but the model takes floats. Add --mean and --std as used in training, "
             "on a scale of 0 to 1: --mean 0 --std 1 if the model takes that range."
         )
-    mean = np.array(0 if options.mean is None else options.mean, np.float32).ravel()
-    std = np.array(1 if options.std is None else options.std, np.float32).ravel()
-    if {len(mean), len(std)} - {1, pixels.shape[axis]} or not (std > 0).all():
-        raise InputError(f"--mean and --std take one value or {pixels.shape[axis]}, and --std must be above 0.")
+    mean, std = (values.astype(np.float32) for values in per_channel(options, pixels.shape[axis]))
+    return np.moveaxis((np.moveaxis(pixels, axis, -1) / np.float32(255) - mean) / std, -1, axis)
+
+
+def denormalize(x: np.ndarray, axis: int, options: ImageOptions) -> np.ndarray:
+    """The pixels that give the model's values, channels last and not rounded."""
+    mean, std = per_channel(options, x.shape[axis])
+    return (np.moveaxis(x, axis, -1) * std + mean) * 255
+
+
+def per_channel(options: ImageOptions, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the std."""
+    mean = np.array(0 if options.mean is None else options.mean, np.float64).ravel()
+    std = np.array(1 if options.std is None else options.std, np.float64).ravel()
+    if {len(mean), len(std)} - {1, channels} or not (std > 0).all() or not np.isfinite([*mean, *std]).all():
+        raise InputError(f"--mean and --std take one value or {channels}, and --std must be above 0.")
     if mean.max() > 1:
         raise InputError("--mean and --std are on a scale of 0 to 1. Divide both by 255.")
-    return np.moveaxis((np.moveaxis(pixels, axis, -1) / np.float32(255) - mean) / std, -1, axis)
+    return np.broadcast_to(mean, channels), np.broadcast_to(std, channels)
 
 
 def read_image(path: Path, shape: tuple[int, ...], options: ImageOptions) -> np.ndarray:
@@ -51,7 +71,7 @@ def read_image(path: Path, shape: tuple[int, ...], options: ImageOptions) -> np.
     axis = channel_axis(shape)
     if axis is None:
         raise InputError(f"{path} is a picture, but the model takes {list(shape)}. Give the samples as an .npz.")
-    height, width = shape[-2:] if axis == -3 else shape[-3:-1]
+    height, width = picture_size(shape)
     with blame_input(f"Cannot read the picture {path}"), Image.open(path) as stored:
         if stored.mode.startswith(("I", "F")):
             raise InputError(f"{path} has more than 8 bits per channel. Scale it yourself and give an .npz.")

@@ -45,7 +45,7 @@ def assemble(division: Division, attempt: Attempt, notes: Sequence[str], setting
 
 def _manifest(division: Division, attempt: Attempt, settings: Settings) -> Manifest:
     target, tensors = settings.target, [_Tensors(piece) for piece in attempt.pieces]
-    inputs, outputs = _boundary(division, tensors if settings.io == "native" else [])
+    inputs, outputs = _boundary(division, [] if settings.io == "float" else tensors)
     held = {spec.name: spec for each in tensors for spec in each.state}
     sources = undivided(division.network).inputs
     state = [
@@ -61,7 +61,10 @@ def _manifest(division: Division, attempt: Attempt, settings: Settings) -> Manif
         system_config=target.system_config,
         memory_mode=target.memory_mode,
         pte_in_sram=target.weights_in_sram,
+        container=settings.container,
         io=settings.io,
+        pictures=list(settings.pictures),
+        sample_rate=settings.sample_rate,
         inputs=inputs,
         outputs=outputs,
         state=state,

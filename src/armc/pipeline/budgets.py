@@ -1,18 +1,20 @@
 """Limits on memory, cycles and error: how they steer the search, and what is said when one is missed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from armc.artifacts.containers.pte.file import write
-from armc.artifacts.containers.pte.program import plan_memory, runtime_bytes
-from armc.artifacts.containers.pte.wiring import CpuPart, wire
-from armc.artifacts.manifest import Manifest
+from armc.artifacts.containers import container_named
+from armc.artifacts.containers.interface import SCRATCH_REGION, Contents, NpuProgram
+from armc.artifacts.manifest import Manifest, Partition, TensorSpec
+from armc.artifacts.tensors import ALIGNMENT, align, byte_count
 from armc.backends.ethos_u.search import Goal
-from armc.errors import BudgetError
+from armc.backends.ethos_u.vela import Placement
+from armc.errors import BudgetError, Origin, Refusal, UnsupportedError
 from armc.pipeline.settings import Settings
 from armc.quantize.post_training import Quantized
 
-_BLOB_OVERHEAD = 512  # block headers, padding, and the records of inputs and outputs
+_PADDING = 128  # around one NPU program's commands and weights
 
 
 def _limits(settings: Settings) -> tuple[float, float, float]:
@@ -22,13 +24,51 @@ def _limits(settings: Settings) -> tuple[float, float, float]:
     return sram, flash, cycles
 
 
-def goal(settings: Settings, manifest: Manifest, cpu_parts: Sequence[CpuPart] = ()) -> Goal:
-    """The limits, less what the .pte and the runtime take whatever the schedule."""
-    (sram, flash, cycles), count = _limits(settings), len(manifest.partitions)
-    empty = wire(manifest, *[b""] * count, cpu_parts=cpu_parts)
-    fixed_flash = len(write(empty)) + count * _BLOB_OVERHEAD
-    fixed_sram = 0 if settings.target.dedicated_sram else plan_memory(empty)[1] + runtime_bytes(empty) + 16
-    return Goal(settings.optimize, sram - fixed_sram - fixed_flash * manifest.pte_in_sram, flash - fixed_flash, cycles)
+def goal(settings: Settings, manifest: Manifest, cpu_parts: Sequence[Any] = ()) -> Goal:
+    """The limits, less what the container and its runtime take whatever the schedule. Refuses what they cannot hold."""
+    _refuse_for_sdk(settings, manifest)
+    sram, flash, cycles = _limits(settings)
+    contents = Contents(manifest, list(map(_empty_program, manifest.partitions)), cpu_parts)
+    empty = container_named(manifest.container).write(contents)
+    fixed_flash = empty.flash + _PADDING * len(manifest.partitions)
+    if not settings.target.dedicated_sram:
+        sram -= empty.planned + empty.runtime + ALIGNMENT
+    if manifest.pte_in_sram:
+        sram -= fixed_flash
+    return Goal(settings.optimize, sram, flash - fixed_flash, cycles)
+
+
+def _empty_program(partition: Partition) -> NpuProgram:
+    nowhere = Placement((1,) * 6, 1, 0, SCRATCH_REGION)
+    scratch = align(max(byte_count(spec.dtype, spec.shape) for spec in (*partition.inputs, *partition.outputs)), 32) + 1
+    return NpuProgram(b"", b"", scratch, 0, [nowhere] * len(partition.inputs), [nowhere] * len(partition.outputs))
+
+
+def _refuse_for_sdk(settings: Settings, manifest: Manifest) -> None:
+    target = settings.target
+    if target.sdk is None or container_named(manifest.container) is not container_named(target.container):
+        return
+    sdk = target.sdk
+
+    def reasons(spec: TensorSpec, is_output: bool) -> Iterator[str]:
+        if sdk.types and spec.dtype not in sdk.types:
+            remedy = "give or return floats, such as the scores before an argmax"
+            yield f"it is {spec.dtype}, and the board's SDK takes only {', '.join(sdk.types)}; {remedy}"
+        if is_output and sdk.output_rank and len(spec.shape) > sdk.output_rank:
+            yield f"it has {len(spec.shape)} axes, and the board's SDK takes {sdk.output_rank}; reshape it in the model"
+        is_one_picture = len(spec.shape) == 4 and spec.shape[0] == 1 and spec.shape[-1] in sdk.picture_channels
+        if manifest.takes_pixels(spec) and sdk.picture_channels and not is_one_picture:
+            channels = " or ".join(map(str, sdk.picture_channels))
+            yield f"it is {spec.shape}, and the board's SDK gives a batch of one picture with {channels} channels"
+
+    tensors = [(spec, False) for spec in manifest.inputs] + [
+        (spec, True) for spec in (*manifest.outputs, *manifest.state)
+    ]
+    refusals = [
+        Refusal(Origin(operator=spec.name), why) for spec, is_output in tensors for why in reasons(spec, is_output)
+    ]
+    if refusals:
+        raise UnsupportedError(target.board or target.name, refusals)
 
 
 def check(settings: Settings, manifest: Manifest) -> None:
@@ -37,7 +77,7 @@ def check(settings: Settings, manifest: Manifest) -> None:
     coarser = "a lower --min-sqnr allows coarser weights"
     smaller = "a smaller input shrinks it"
     if manifest.pte_in_sram:
-        smaller += f". The .pte takes {estimate.flash:,}, which --memory-mode Shared_Sram keeps out of SRAM"
+        smaller += f". The model takes {estimate.flash:,}, which --memory-mode Shared_Sram keeps out of SRAM"
     figures = (
         ("bytes of SRAM", estimate.fast_scratch if settings.target.dedicated_sram else estimate.ram, "sram", smaller),
         ("bytes of flash", estimate.flash, "weight_bytes", coarser),

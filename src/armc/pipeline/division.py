@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 
-from armc.artifacts.containers.pte.wiring import CpuPart, next_state
+from armc.artifacts.containers.pte.wiring import CpuPart
+from armc.artifacts.manifest import next_state
 from armc.backends.backend import Backend
 from armc.frontend.data import LazySamples, Sample, spool
 from armc.graph.network import Network, in_pytorch

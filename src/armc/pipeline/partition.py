@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from armc.artifacts.containers.pte.wiring import next_state
+from armc.artifacts.manifest import next_state
 from armc.graph.network import Network, Port, held_states, in_pytorch
 from armc.graph.symbol import as_module, aten, inputs_of, is_constant, outputs_of, placeholder
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from armc.artifacts.manifest import Picture
 from armc.backends.ethos_u.targets import Target
 from armc.pipeline.profile import Profile
 
@@ -13,7 +14,10 @@ from armc.pipeline.profile import Profile
 class Settings:
     target: Target
     profile: Profile
-    io: Literal["native", "float"] = "native"
+    container: str = "pte"
+    io: Literal["native", "float", "pixels"] = "native"
+    pictures: tuple[Picture, ...] = ()
+    sample_rate: int | None = None  # of sound, in Hz
     optimize: Literal["balanced", "speed", "size"] = "balanced"
     min_sqnr: float | None = None
     max_sram: int | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 
 from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
+from armc.artifacts.tensors import describe_values
 from armc.report.layout import number, plain, section, size, some, whole, wrapped
 
 _BAR_WIDTH = 8
@@ -42,10 +43,10 @@ def _cost_rows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
     if estimate.clock_hz:
         yield "Time", f"{1e3 * estimate.cycles / estimate.clock_hz:.3f} ms", f"at {estimate.clock_hz / 1e6:g} MHz"
     parts = {"scratch": estimate.scratch, "fast scratch in SRAM": estimate.fast_scratch, "tensors": estimate.planned}
-    parts |= {"runtime": estimate.runtime, ".pte": estimate.flash * manifest.pte_in_sram}
+    parts |= {"runtime": estimate.runtime, "model": estimate.flash * manifest.pte_in_sram}
     label = "RAM" if estimate.fast_scratch else "SRAM"
     yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
-    yield "Flash", size(estimate.flash), "the whole .pte"
+    yield "Flash", size(estimate.flash), f"the whole .{manifest.container or 'pte'}"
 
 
 def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:
@@ -65,8 +66,8 @@ def _tensors(manifest: Manifest) -> Group:
 
 
 def _tensor_cells(tensor: TensorSpec) -> tuple[str, ...]:
-    scale = "-" if tensor.scale is None else f"{tensor.scale:.6g}"
-    zero_point = "-" if tensor.zero_point is None else str(tensor.zero_point)
+    scale = describe_values(tensor.scale, ".3g" if tensor.per_feature else ".6g")
+    zero_point = describe_values(tensor.zero_point, ".10g")
     layout = "PyTorch" if tensor.permutation == sorted(tensor.permutation) else "channels last"
     return tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", scale, zero_point, layout
 

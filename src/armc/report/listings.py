@@ -55,7 +55,7 @@ def operators_report(operators: list[Row]) -> Group:
 
 def _board(board: Row) -> Text:
     budgets = [f"{size(board[memory.lower()])} {memory}" for memory in ("SRAM", "flash") if board[memory.lower()]]
-    figures = ", ".join([board["target"], f"{board['clock_hz'] / 1e6:g} MHz", *budgets])
+    figures = ", ".join([board["target"], f"{board['clock_hz'] / 1e6:g} MHz", *budgets, f".{board['container']}"])
     return plain(figures) + plain(f"\n{board['description']}", "dim")
 
 

@@ -1,10 +1,10 @@
-"""The report on a .pte, from its bytes alone."""
+"""The report on a compiled file, from its bytes alone."""
 
 from collections.abc import Iterator
 
 from rich.console import Group
 
-from armc.artifacts.inspect import Description, MethodInfo
+from armc.artifacts.description import Description, MethodInfo
 from armc.report.layout import section, size, whole, wrapped
 
 
@@ -17,10 +17,13 @@ def program_report(description: Description) -> Group:
 def _rows(method: MethodInfo) -> Iterator[tuple[str, str]]:
     for role, tensors in (("input", method.inputs), ("output", method.outputs), ("state", method.state)):
         for index, tensor in enumerate(tensors):
+            name = f"{tensor.name}: " if tensor.name else ""
             order = f", dim order {tensor.dim_order}" if tensor.dim_order else ""
-            yield f"{role} {index}", f"{tensor.dtype} {tensor.shape}{order}"
+            encoding = f", scale {tensor.scale:.6g}, zero point {tensor.zero_point}" if tensor.scale else ""
+            yield f"{role} {index}", f"{name}{tensor.dtype} {tensor.shape}{order}{encoding}"
     for index, delegate in enumerate(method.delegates):
         parts = {"commands": delegate.command_stream, "weights": delegate.weights, "scratch": delegate.scratch}
+        parts["fast scratch"] = delegate.fast_scratch or 0
         sizes = ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count) or size(delegate.size)
         yield f"delegate {index}", f"{delegate.target or delegate.backend}: {sizes}"
     yield "CPU kernels", ", ".join(method.kernels) or "none"

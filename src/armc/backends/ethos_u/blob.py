@@ -1,11 +1,15 @@
 """The delegate blob that ExecuTorch's Ethos-U backend reads: named blocks, each padded to 16 bytes."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from armc.backends.ethos_u.vela import Compiled, Placement
+from armc.backends.ethos_u.vela import Placement
 from armc.errors import InputError
+
+if TYPE_CHECKING:
+    from armc.backends.ethos_u import emulator
 
 BACKEND_ID = "EthosUBackend"
 
@@ -26,7 +30,7 @@ class Blob:
     blocks: list[str]
 
 
-def pack(compiled: Compiled) -> bytes:
+def pack(compiled: emulator.Program) -> bytes:
     blocks = {
         _FIRST: b"",
         "cmd_data": compiled.command_stream,
@@ -60,7 +64,7 @@ def unpack(blob: bytes, named_data: Mapping[str, bytes] | None = None) -> Blob:
         raise InputError("the Ethos-U data is damaged, or was written for an ExecuTorch before 1.0") from None
 
 
-def _pack_placements(placements: list[Placement]) -> bytes:
+def _pack_placements(placements: Sequence[emulator.Placement]) -> bytes:
     records = (_PLACEMENT.pack(*p.shape, p.element_size, p.address, p.region) for p in placements)
     return _COUNT.pack(len(placements)) + b"".join(records)
 

@@ -20,6 +20,14 @@ def _bytes(size: object) -> object:
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, strict=True)]
 
 
+class Sdk(BaseModel):
+    """What the board's own software accepts in the board's container."""
+
+    types: list[str] = []  # of inputs and outputs
+    output_rank: Annotated[int, Field(gt=0)] | None = None
+    picture_channels: list[int] = []  # of the one picture that it gives
+
+
 class Board(BaseModel):
     description: str = ""
     source: str = ""  # where the figures come from
@@ -30,6 +38,8 @@ class Board(BaseModel):
     timings: dict[str, str | float] = {}  # keys of a [System_Config] section, set on top of `system_config`
     sram: Size | None = None
     flash: Size | None = None
+    container: str | None = None  # what its SDK loads
+    sdk: Sdk | None = None
 
 
 def list_boards() -> dict[str, Board]:

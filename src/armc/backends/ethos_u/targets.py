@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from armc.backends.ethos_u.boards import Board, load_board
+from armc.backends.ethos_u.boards import Board, Sdk, load_board
 from armc.backends.ethos_u.vela_ini import AREAS, MEMORY_MODE, SYSTEM_CONFIG, Section, VelaIni, parse_setting
 from armc.config_files import Document, nearest
 from armc.errors import InputError
@@ -48,6 +48,8 @@ class Target:
     board: str | None = None
     sram_budget: int | None = None
     flash_budget: int | None = None
+    container: str | None = None  # what the board's SDK loads
+    sdk: Sdk | None = field(default=None, compare=False)
 
     @property
     def integer(self) -> bool:
@@ -142,7 +144,8 @@ def _board_target(
         mode = sections.section(MEMORY_MODE, memory_mode or board.memory_mode or family.memory_mode)
     with blame("timings", unless=system_config or memory_mode):
         target = _npu_target(npu, system_name, system, *mode)
-    return replace(target, board=document.path.stem, sram_budget=board.sram, flash_budget=board.flash)
+    target = replace(target, sram_budget=board.sram, flash_budget=board.flash)
+    return replace(target, board=document.path.stem, container=board.container, sdk=board.sdk)
 
 
 def _npu_target(name: str, system_name: str, system: Section, mode_name: str, mode: Section) -> Target:

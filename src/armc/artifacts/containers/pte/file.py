@@ -11,7 +11,6 @@ from typing import Any
 
 from armc import flatbuffer
 from armc.artifacts.containers.pte.program import (
-    ALIGNMENT,
     SCALAR_TYPES,
     Call,
     DelegateCall,
@@ -20,9 +19,9 @@ from armc.artifacts.containers.pte.program import (
     Tensor,
     Value,
     ValueList,
-    align,
     plan_memory,
 )
+from armc.artifacts.tensors import ALIGNMENT, align
 from armc.errors import InputError
 from armc.flatbuffer import Fields, Scalar, Table, Vector
 
@@ -33,7 +32,7 @@ CHAIN = IntEnum("CHAIN", "inputs outputs instructions", start=0)
 VALUE_TAG = IntEnum(
     "VALUE_TAG", "null int bool double tensor string int_list double_list bool_list tensor_list optional_tensor_list"
 )
-CALL_TAG = IntEnum("CALL_TAG", "kernel delegate")
+CALL_TAG = IntEnum("CALL_TAG", "kernel delegate move jump free")
 
 IDENTIFIER = b"ET12"
 _PREFIX = struct.Struct("<I4s")  # root offset, identifier
@@ -158,6 +157,8 @@ class Method:
     name: str
     program: Program  # tensors of types that `write` does not have read as None
     planned: int
+    offsets: dict[Tensor, int]  # in the planned memory, with its buffers end to end
+    has_control_flow: bool  # which `program` leaves out
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,7 @@ def _read_method(plan: Table, root: Table, segments: list[bytes]) -> Method:
         return [values[index] for index in table.vector(number, "I")]
 
     calls: list[Call] = []
+    has_control_flow = False
     for chain in plan.tables(PLAN.chains):
         for instruction in chain.tables(CHAIN.instructions):
             tag, call = instruction.scalar(0, "B"), instruction.table(1)
@@ -215,8 +217,17 @@ def _read_method(plan: Table, root: Table, segments: list[bytes]) -> Method:
             elif tag == CALL_TAG.delegate:
                 backend, blob = delegates[call.scalar(0, "I")]
                 calls.append(DelegateCall(backend, blob, look_up(call, 1)))
+            elif tag != CALL_TAG.free:
+                has_control_flow = True
     program = Program(look_up(plan, PLAN.inputs), look_up(plan, PLAN.outputs), calls)
-    return Method(plan.string(PLAN.name), program, sum(plan.vector(PLAN.buffer_sizes, "q")[_PLANNED_MEMORY:]))
+    sizes = plan.vector(PLAN.buffer_sizes, "q")
+    offsets = {}
+    for entry, value in zip(entries, singles, strict=True):
+        if isinstance(value, Tensor):
+            allocation = entry.table(1).table(TENSOR.allocation)
+            if (memory := allocation.scalar(0, "I")) >= _PLANNED_MEMORY:
+                offsets[value] = sum(sizes[_PLANNED_MEMORY:memory]) + allocation.scalar(1, "I")
+    return Method(plan.string(PLAN.name), program, sum(sizes[_PLANNED_MEMORY:]), offsets, has_control_flow)
 
 
 def _read_list(entry: Table, singles: list[Any]) -> Value:

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-ALIGNMENT = 16
+from armc.artifacts.tensors import align
+
+_KERNEL_LOOKUP = 32  # bytes per argument, while a kernel is being resolved
 
 
 class ScalarType(NamedTuple):
@@ -92,10 +94,6 @@ class Program:
         return sorted({call.operator for call in self.calls if isinstance(call, KernelCall)})
 
 
-def align(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
 def plan_memory(program: Program) -> tuple[dict[Tensor, int], int]:
     """Each tensor's offset, and the total size. Tensors that are not live together may share memory.
 
@@ -124,9 +122,14 @@ def plan_memory(program: Program) -> tuple[dict[Tensor, int], int]:
 
 
 def kernel_scratch(program: Program) -> int:
-    """What kernels take from the temp allocator: topk sorts a row of pairs of a value and an index."""
-    calls = (call for call in program.calls if isinstance(call, KernelCall) and call.operator == "aten::topk.values")
-    return max((16 * max(tensors_in(call.arguments)[0].shape, default=1) + 16 for call in calls), default=0)
+    """What kernels take from the temp allocator.
+
+    Loading looks each one up there, with no other memory to fall back on, and topk sorts pairs of a value and an index.
+    """
+    calls = [call for call in program.calls if isinstance(call, KernelCall)]
+    sorted_rows = [tensors_in(call.arguments)[0] for call in calls if call.operator == "aten::topk.values"]
+    needs = [_KERNEL_LOOKUP * len(call.arguments) for call in calls]
+    return max([0, *needs, *(16 * max(x.shape, default=1) + 16 for x in sorted_rows)])
 
 
 def runtime_bytes(program: Program) -> int:
@@ -136,7 +139,6 @@ def runtime_bytes(program: Program) -> int:
     """
     method, evalue, tensor_impl, boxed_list, instruction, pointer = 192, 16, 80, 32, 24, 8
     delegate = 256  # the runtime's record, and the Ethos-U backend's handle
-    kernel_lookup = 32  # per argument, while the kernel is being resolved
     total = method + sum(evalue + tensor_impl + align(4 * len(tensor.shape)) for tensor in program.tensors)
     for value in program.values:
         if isinstance(value, tuple | ValueList):
@@ -146,5 +148,5 @@ def runtime_bytes(program: Program) -> int:
             total += evalue
     for call in program.calls:
         total += instruction + pointer * len(call.arguments)
-        total += delegate if isinstance(call, DelegateCall) else kernel_lookup * len(call.arguments)
+        total += delegate if isinstance(call, DelegateCall) else _KERNEL_LOOKUP * len(call.arguments)
     return align(total + len(program.inputs))

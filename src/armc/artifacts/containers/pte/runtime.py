@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from armc.artifacts.containers.pte import file as pte
-from armc.artifacts.containers.pte.program import Program
+from armc.artifacts.containers.pte.program import Program, tensors_in
 from armc.errors import ArmcError
 
 
@@ -50,6 +50,7 @@ class HostMethod:
         with _runtime("ExecuTorch cannot load the CPU operators") as runtime:
             import executorch.kernels.quantized  # noqa: F401  (registers them)
 
+            self._inputs = tensors_in(program.inputs)
             self._data = pte.write(program)  # used in place
             self._method = runtime.Runtime.get().load_program(self._data).load_method("forward")
 
@@ -57,5 +58,10 @@ class HostMethod:
         import torch
 
         with _runtime("a CPU operator failed") as _:
-            tensors = [torch.from_numpy(x).flatten().view(x.shape) for x in inputs]
+            tensors = []
+            for x, like in zip(inputs, self._inputs, strict=True):
+                order = like.dim_order or tuple(range(x.ndim))
+                tensors.append(
+                    torch.empty_permuted(x.shape, order, dtype=getattr(torch, like.dtype)).copy_(torch.tensor(x))
+                )
             return [y.numpy().copy() for y in self._method.execute(tensors)]

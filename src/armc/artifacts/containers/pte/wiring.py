@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from armc.artifacts.containers.pte.program import (
     ValueList,
     tensors_in,
 )
-from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec
+from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec, next_state
 from armc.artifacts.tensors import model_shape
 from armc.backends.ethos_u.blob import BACKEND_ID
 from armc.errors import ArmcError
@@ -31,11 +31,6 @@ class CpuPart(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     position: int  # the number of partitions that run before it
-
-
-def next_state(name: str) -> str:
-    """A part's name for the new value of a state that other parts read too."""
-    return f"{name}:next"
 
 
 def wire(manifest: Manifest, *blobs: bytes, cpu_parts: Sequence[CpuPart] = ()) -> Program:
@@ -131,6 +126,11 @@ def encode_tensor(tensor: Tensor, stored: TensorSpec, calls: list[Call]) -> Tens
     if tensor.dtype != dtype:
         source, tensor = tensor, Tensor(dtype, tensor.shape)
         calls.append(_cast(source, tensor))
+    if stored.per_feature:
+        offset, scale, remainder = _feature_terms(stored)
+        for operator, constant in ((_add, -offset), (_multiply, 1 / scale), (_add, remainder)):
+            source, tensor = tensor, Tensor(dtype, tensor.shape)
+            calls.append(operator(source, constant, tensor))
     if stored.scale is not None:
         source, tensor = tensor, Tensor(stored.dtype, tensor.shape)
         calls.append(_kernel("quantized_decomposed::quantize_per_tensor.out", source, *_qparams(stored), out=tensor))
@@ -145,10 +145,15 @@ def decode_tensor(tensor: Tensor, stored: TensorSpec, calls: list[Call]) -> Tens
     steps: list[Call] = []  # from last to first
     dtype = stored.dtype if stored.scale is None else "float32"
     if tensor.dtype != dtype:
-        if stored.scale is not None and "float" not in tensor.dtype and stored.scale % 1:
+        if stored.scale is not None and "float" not in tensor.dtype and np.mod(stored.scale, 1).any():
             raise ArmcError(f"the {tensor.dtype} output {stored.name} has a fractional scale, which a cast would cut")
         result, tensor = tensor, Tensor(dtype, tensor.shape)
         steps.append(_cast(tensor, result))
+    if stored.per_feature:
+        offset, scale, remainder = _feature_terms(stored)
+        for inverse, constant in ((_add, offset), (_multiply, scale), (_add, -remainder)):
+            result, tensor = tensor, Tensor(dtype, tensor.shape)
+            steps.append(inverse(tensor, constant, result))
     if stored.scale is not None:
         result, tensor = tensor, Tensor(stored.dtype, tensor.shape)
         operator = "quantized_decomposed::dequantize_per_tensor.out"
@@ -176,7 +181,28 @@ def _moves_data(stored: TensorSpec) -> bool:
 
 def _qparams(stored: TensorSpec) -> tuple[Value, ...]:
     limits = np.iinfo(stored.dtype)
-    return stored.scale, stored.zero_point or 0, int(limits.min), int(limits.max), SCALAR_TYPES[stored.dtype].code
+    encoding: Any = (1.0, 0) if stored.per_feature else (stored.scale, stored.zero_point or 0)
+    return *encoding, int(limits.min), int(limits.max), SCALAR_TYPES[stored.dtype].code
+
+
+def _feature_terms(stored: TensorSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """x / scale + zero_point = (x - offset) / scale + remainder, in which float32 meets no large number of steps."""
+    scale, zero_point = np.array(stored.scale, np.float64), np.array(stored.zero_point, np.float64)
+    offset = (-zero_point * scale).astype(np.float32)
+    return offset, scale, offset / scale + zero_point
+
+
+def _constant(values: np.ndarray) -> Tensor:
+    return Tensor("float32", values.shape, constant=values.astype(np.float32).tobytes())
+
+
+def _add(source: Tensor, values: np.ndarray, result: Tensor) -> KernelCall:
+    alpha = 1
+    return _kernel("aten::add.out", source, _constant(values), alpha, out=result)
+
+
+def _multiply(source: Tensor, values: np.ndarray, result: Tensor) -> KernelCall:
+    return _kernel("aten::mul.out", source, _constant(values), out=result)
 
 
 def _kernel(operator: str, *arguments: Value, out: Tensor) -> KernelCall:

@@ -1,0 +1,174 @@
+"""From a model to a build."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from armc.api.arguments import (
+    Channels,
+    File,
+    ModelSource,
+    Progress,
+    choice,
+    image_options,
+    importing,
+    open_model,
+    optional_path,
+    several,
+)
+from armc.api.delivery import Delivery, Io
+from armc.artifacts.build import Build
+from armc.artifacts.output import check_destinations, write_together
+from armc.backends.ethos_u.targets import Target, resolve_target
+from armc.errors import InputError, UnsupportedError
+from armc.frontend.images import ImageOptions
+from armc.frontend.units import parse_count, parse_size
+from armc.pipeline.profile import Profile, load_profile, saved_profile
+from armc.pipeline.settings import Settings
+
+Optimize = Literal["balanced", "speed", "size"]
+
+
+def compile(
+    model: ModelSource,
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    input_shapes: Sequence[str | Sequence[int]] = (),
+    weights: File | None = None,
+    trust: bool = False,
+    code: File | None = None,
+    target: str | None = None,
+    board: File | None = None,
+    vela_config: File | None = None,
+    system_config: str | None = None,
+    memory_mode: str | None = None,
+    calibration: Any = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    resize: int | str | None = None,
+    sample_rate: int | None = None,
+    profile: File | None = None,
+    container: str | None = None,
+    io: Io | None = None,
+    state: str | Sequence[str] = (),
+    stream: str | tuple[int, int] | None = None,
+    optimize: Optimize = "balanced",
+    min_sqnr: float | None = None,
+    max_sram: int | str | None = None,
+    max_flash: int | str | None = None,
+    max_cycles: int | str | None = None,
+    cpu_fallback: bool = False,
+    qat_steps: int = 0,
+    output: File | None = None,
+    header: File | None = None,
+    test_vectors: bool = False,
+    package: str | Sequence[str] = (),
+    save_profile: File | None = None,
+    dump: File | None = None,
+    progress: Progress = lambda step: None,
+) -> Build:
+    """Compile a module, an exported program, or anything that `armc compile` takes as MODEL.
+
+    The keywords are that command's options. Only the files that they name are written: all of them, or none.
+    """
+    chosen = resolve_target(
+        target,
+        board=None if board is None else str(board),
+        system_config=system_config,
+        memory_mode=memory_mode,
+        vela_config=optional_path(vela_config),
+    )
+    delivery = Delivery.choose(
+        chosen, container, optional_path(output), optional_path(header), several(package), test_vectors
+    )
+    settings = Settings(
+        chosen,
+        _profile(profile, chosen),
+        container=delivery.container.name,
+        io=choice("io", io or "native", Io),
+        optimize=choice("optimize", optimize, Optimize),
+        min_sqnr=min_sqnr,
+        max_sram=None if max_sram is None else parse_size(str(max_sram)),
+        max_flash=None if max_flash is None else parse_size(str(max_flash)),
+        max_cycles=None if max_cycles is None else parse_count(str(max_cycles)),
+        cpu_fallback=cpu_fallback and delivery.container.cpu_kernels,
+        state=several(state),
+        stream=stream if isinstance(stream, str | None) else ":".join(map(str, stream)),
+        qat_steps=qat_steps,
+        dump=optional_path(dump),
+        progress=progress,
+    )
+    _refuse_conflicts(settings, calibration, header)
+    delivery.refuse_cpu_work(settings)
+    image = image_options(mean, std, resize)
+    sources = [Path(each) for each in (model, weights, code, board, vela_config, calibration) if isinstance(each, File)]
+    sources += settings.profile.files
+    check_destinations([*delivery.destinations(), *([Path(save_profile)] if save_profile else [])], sources)
+
+    progress("Loading the model")
+    with importing():
+        from armc.frontend.data import sample_rate_of, samples_from
+        from armc.pipeline.pictures import with_pictures
+        from armc.pipeline.stages import compile_model
+    loaded = open_model(model, example_inputs, example_kwargs, input_shapes, weights, trust, code)
+    samples, pictures = None, replace(loaded.image or ImageOptions(), **image)
+    if calibration is not None:
+        like = [(tuple(tensor.shape), tensor.dtype) for tensor in loaded.example]
+        samples = samples_from(calibration, like, loaded.input_names, pictures, sample_rate)
+    settings = replace(settings, sample_rate=sample_rate_of(samples) or sample_rate)
+    settings = with_pictures(settings, loaded, samples, pictures, is_io_chosen=io is not None)
+    try:
+        build = compile_model(loaded, samples, settings)
+    except UnsupportedError as error:
+        if cpu_fallback and not settings.cpu_fallback:
+            error.args = (f"{error}\n{delivery.no_cpu_kernels('--cpu-fallback')}",)
+        raise
+
+    build, files = delivery.files(build, samples[0] if samples else loaded.example)
+    if save_profile:
+        folder = Path(save_profile).resolve().parent
+        files[Path(save_profile)] = saved_profile(settings.profile, build.manifest, folder).encode()
+    write_together(files, [*sources, *loaded.files])
+    return build
+
+
+def check(
+    model: ModelSource,
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    input_shapes: Sequence[str | Sequence[int]] = (),
+    weights: File | None = None,
+    trust: bool = False,
+    code: File | None = None,
+    target: str | None = None,
+    board: File | None = None,
+    profile: File | None = None,
+    progress: Progress = lambda step: None,
+) -> None:
+    """Raise `UnsupportedError`, with every operator and its reason, unless the target can run the whole model."""
+    chosen = resolve_target(target, board=None if board is None else str(board))
+    settings = Settings(chosen, _profile(profile, chosen), progress=progress)
+    progress("Loading the model")
+    with importing():
+        from armc.pipeline.stages import check_model
+    check_model(open_model(model, example_inputs, example_kwargs, input_shapes, weights, trust, code), settings)
+
+
+def _refuse_conflicts(settings: Settings, calibration: Any, header: File | None) -> None:
+    if settings.min_sqnr is not None and not math.isfinite(settings.min_sqnr):
+        raise InputError("--min-sqnr takes a number of dB, such as 30")
+    if settings.qat_steps < 0 or (settings.qat_steps and calibration is None):
+        raise InputError("--qat-steps takes a positive number, and needs data to train on: add --calib DATA")
+    budgets = (settings.max_sram, settings.max_flash, settings.max_cycles)
+    if settings.target.family is None and (header or any(budget is not None for budget in budgets)):
+        raise InputError(
+            f"--header and the --max options need an Ethos-U target, and {settings.target.name} is not one"
+        )
+
+
+def _profile(profile: File | None, target: Target) -> Profile:
+    return load_profile(profile or target.default_profile, target.default_profile)
