@@ -91,7 +91,7 @@ def compare(before: Path, after: Path, tolerance: float = 0.0, sqnr_tolerance: f
 
 
 def _from_manifest(manifest: Manifest) -> _Summary:
-    summary = _Summary(sqnr={error.name: error.sqnr for error in manifest.errors})
+    summary = _Summary(sqnr={error.name: error.sqnr for error in manifest.errors if error.sqnr is not None})
     if estimate := manifest.estimate:
         summary.costs["cycles", ""] = estimate.cycles
         sizes = {"RAM": estimate.ram, "fast scratch": estimate.fast_scratch, "flash": estimate.flash}

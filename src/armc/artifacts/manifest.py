@@ -102,12 +102,15 @@ class Layer(BaseModel):
 
 class OutputError(BaseModel):
     name: str
-    sqnr: float  # dB against float
+    sqnr: float | None  # dB against float, of the worst part; None for indices, and where the samples support no figure
+    matches: float | None = None  # of indices and decisions, the percentage that equal float's
 
     @field_validator("sqnr")
     @classmethod
-    def _finite(cls, sqnr: float) -> float:
+    def _finite(cls, sqnr: float | None) -> float | None:
         """JSON has no infinity, which an exact output would score."""
+        if sqnr is None:
+            return None
         return min(sqnr, 999.0) if sqnr > -999 else -999.0
 
 
