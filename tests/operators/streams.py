@@ -42,9 +42,17 @@ MEMORY_MODES = {
     "u85": ("Dedicated_Sram_384KB", "Shared_Sram", "Sram_Only"),
 }
 PROFILES = {name: load_profile(name) for name in ("tosa-int", *FAMILIES)}
+
+
+def _steps(names):
+    return [getattr(random_graphs, name) for name in names.split()]
+
+
 # Vela cascades, and armc computes in stripes, only on larger images and chains of these steps.
-IMAGE_STEPS = [getattr(random_graphs, name) for name in ["convolve", "convolve", "pool", "unary", "binary", "crop"]]
-IMAGE_STEPS += [random_graphs.join, random_graphs.with_constant, random_graphs.resize, random_graphs.pad]
+IMAGE_STEPS = _steps("convolve convolve pool unary binary crop join with_constant resize pad")
+# Most of Vela's faults lie between an operator that moves data and its neighbour.
+MOVING_STEPS = _steps("crop crop join join permute permute reshape pad along_axis reduce convert unary binary matmul")
+LONG_STEPS = _steps("crop join permute pad reduce convert unary binary compare convolve pool choose")
 
 
 class Subject(NamedTuple):
@@ -69,16 +77,9 @@ def random_subject(seed):
     """None if armc refuses the graph, or its samples leave the result undefined."""
     r = random.Random(seed)
     torch.manual_seed(seed)
-    if seed % 5:
-        shapes, steps, limit = input_shapes(r), ALL_STEPS, 6000
-    else:
-        shapes, steps, limit = (
-            [(1, r.choice((1, 3, 8, 16, 20)), r.randint(12, 50), r.randint(4, 24))],
-            IMAGE_STEPS,
-            30000,
-        )
+    shapes, steps, limit = _kind_of_graph(r, seed)
     samples = [torch.randn(2, *shape) for shape in shapes]
-    if seed % 5 == 1:
+    if seed % 5 == 1 or seed % 15 == 3:
         samples[-1] = (5 * samples[-1]).to(r.choice((torch.int8, torch.int16, torch.int32, torch.bool)))
     function = random_function(r, [x[0] for x in samples], steps, limit)
     wide_share = r.choice((0, 0, 0.3, 1))
@@ -86,6 +87,17 @@ def random_subject(seed):
         return subject_of(function, samples, lambda: r.random() < wide_share, narrows_products=seed % 4 > 0)
     except CannotLowerError, InputError:
         return None
+
+
+def _kind_of_graph(r, seed):
+    """The inputs' shapes, the steps to choose from, and the most elements of a tensor."""
+    if seed % 100 == 99:  # an axis beyond 16 bits
+        shape = [r.choice((1, 1, 2)) for _ in range(r.randint(1, 3))]
+        shape[r.randrange(len(shape))] = r.randint(65530, 70000)
+        return [(1, *shape)], LONG_STEPS, 300_000
+    if seed % 5 == 0:
+        return [(1, r.choice((1, 3, 8, 16, 20)), r.randint(12, 50), r.randint(4, 24))], IMAGE_STEPS, 30_000
+    return input_shapes(r), MOVING_STEPS if seed % 5 == 3 else ALL_STEPS, 6000
 
 
 def subject_of(function, samples, is_wide=lambda: False, narrows_products=True):

@@ -211,7 +211,7 @@ def _next_jobs(candidates: Sequence[Candidate], goal: Goal, keeps_chains: bool) 
         ranked.append((0.0, min(sizes), form, _LEAST))
         if min(sizes) <= goal.max_sram < max(sizes):
             ranked.append((0, 0, form, int(goal.max_sram)))
-        if smaller := [size for size in sizes if size < 0.97 * best.sram]:
+        if smaller := [size for size in sizes if 0 < size < 0.97 * best.sram]:
             low = max(smaller)
             ranked += [(part, low, form, int(low * (best.sram / low) ** part)) for part in (0.15, 0.55, 0.8)]
     return [Job(form, limit, keeps_chains) for *_, form, limit in sorted(ranked)]
