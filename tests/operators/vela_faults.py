@@ -257,6 +257,11 @@ def maximum_of_int32():
     return g.elementwise("MAXIMUM", g.input(IMAGE, INT32), g.input(IMAGE, INT32))
 
 
+@fault("u55", "u85")
+def pool_of_many_channels():
+    return g.max_pool(g.input((1, 1, 1, 66000), INT8), (1, 2), (1, 3), (0, 0, 1, 0))
+
+
 @fault("u85-1024")
 def reversed_channels():
     y = convolved(g.input((1, 1, 108, 8), INT8), 12)

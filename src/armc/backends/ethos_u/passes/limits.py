@@ -17,7 +17,8 @@ from armc.tosa.convolution import CONVOLUTIONS, Convolution
 from armc.tosa.ir import Graph, Value
 
 MAX_PADDING = 127
-_MAX_LENGTH = 65536  # of an axis, which the NPU holds in 16 bits
+MAX_LENGTH = 65536  # of an axis, which the NPU holds in 16 bits
+_MAX_WEIGHT_SUM = 127 * 65536  # of absolute values; beyond it the accumulator can overflow
 _ONLY_U85 = "use an Ethos-U85 or --cpu-fallback"
 _ON_BOOLS = ("EQUAL", "GREATER", "GREATER_EQUAL", "SELECT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGICAL_XOR")
 # What the U55 and U65 lack, and the pass that makes up for it.
@@ -56,14 +57,14 @@ def split_channels(g: NpuRewriter, value: Value) -> Value | None:
     if (found := Convolution.match(value)) is None:
         return None
     layer, x = found
-    if (outputs := value.shape[3]) > _MAX_LENGTH:
-        parts = [(start, min(_MAX_LENGTH, outputs - start)) for start in range(0, outputs, _MAX_LENGTH)]
+    if (outputs := value.shape[3]) > MAX_LENGTH:
+        parts = [(start, min(MAX_LENGTH, outputs - start)) for start in range(0, outputs, MAX_LENGTH)]
         inputs = [g.narrow(x, 3, *part) if layer.depthwise else x for part in parts]
         layers = [layer.channels(slice(start, start + count)) for start, count in parts]
         return g.concat([part.build(g, source) for part, source in zip(layers, inputs, strict=True)], 3)
-    if x.shape[3] <= _MAX_LENGTH or not layer.is_pointwise:
+    if x.shape[3] <= MAX_LENGTH or not layer.is_pointwise:
         return None
-    taps = math.ceil(x.shape[3] / _MAX_LENGTH)
+    taps = math.ceil(x.shape[3] / MAX_LENGTH)
     extra = -x.shape[3] % taps
     weight = F.pad(layer.weight, (0, extra)).reshape(outputs, 1, taps, -1)
     return replace(layer, weight=weight).build(g, g.reshape(g.pad(x, 3, 0, extra), (1, -1, *weight.shape[2:])))
@@ -73,18 +74,26 @@ def split_channels(g: NpuRewriter, value: Value) -> Value | None:
 def split_transposes(g: NpuRewriter, value: Value) -> Value | None:
     """TRANSPOSE with an axis longer than 65536 -> one for each half"""
     (x,), perms, length = value.inputs, value.attrs["perms"], max(value.shape)
-    if length <= _MAX_LENGTH:
+    if length <= MAX_LENGTH:
         return None
     axis, half = x.shape.index(length), length // 2
     halves = g.narrow(x, axis, 0, half), g.narrow(x, axis, half, length - half)
     return g.concat([g.transpose(part, perms) for part in halves], perms.index(axis))
 
 
+def _largest_sum_of_weights(convolution: Value) -> int:
+    """Or 0, if there are too few for it to matter."""
+    weight = convolution.inputs[1].data.flatten(1)
+    return int(weight.short().abs().sum(1).max()) if 128 * weight.shape[1] > _MAX_WEIGHT_SUM else 0
+
+
 def _reason(value: Value, target: Target) -> str | None:
     if _is_folded_wrongly(value):
         return "Vela would miscompile this padding; enable the pass pad-by-concat"
-    if value.op in CONVOLUTIONS and (channels := max(value.shape[3], value.inputs[0].shape[3])) > _MAX_LENGTH:
-        return f"it has {channels} channels and the NPU takes {_MAX_LENGTH}; split the layer"
+    if value.op in CONVOLUTIONS and (channels := max(value.shape[3], value.inputs[0].shape[3])) > MAX_LENGTH:
+        return f"it has {channels} channels and the NPU takes {MAX_LENGTH}; split the layer"
+    if value.op == "CONV2D" and (total := _largest_sum_of_weights(value)) > _MAX_WEIGHT_SUM:
+        return f"the weights of one output add up to {total} steps and the NPU takes {_MAX_WEIGHT_SUM}; split the layer"
     if target.family == "u85":
         return None
     if value.op == "GATHER" and (rows := value.inputs[0].shape[1]) > MAX_GATHERED:

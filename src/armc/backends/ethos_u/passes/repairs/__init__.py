@@ -7,6 +7,7 @@ from armc.registry import Tally
 _COMMON = (
     sizes.shorten_kernels,
     sizes.shorten_pools,
+    sizes.split_pools,
     sizes.store_long_padding,
     sharing.tell_biases_apart,
     sharing.keep_reshaped_outputs,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from armc.backends.ethos_u.passes.limits import MAX_PADDING, padded_by_concat
+from armc.backends.ethos_u.passes.limits import MAX_LENGTH, MAX_PADDING, padded_by_concat
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter, repairs
 from armc.tosa.builder import Padding, replaced
 from armc.tosa.convolution import CONVOLUTIONS, Convolution, rows_of_kernel
@@ -78,6 +78,16 @@ def shorten_pools(g: NpuRewriter, value: Value) -> Value | None:
     first = (min(height, _MAX_POOL_ROWS), 1) if height > 1 else (1, _MAX_POOL_TAPS)
     partial = g.max_pool(_padded(g, x, value.attrs["pad"], x.encoding.limits[0]), first)
     return g.max_pool(partial, (height - first[0] + 1, width - first[1] + 1), value.attrs["stride"])
+
+
+@repairs("MAX_POOL2D")
+def split_pools(g: NpuRewriter, value: Value) -> Value | None:
+    """a pool of over 65536 channels, which Vela may refuse -> one for each half"""
+    (x,), channels = value.inputs, value.shape[3]
+    if channels <= MAX_LENGTH:
+        return None
+    halves = g.narrow(x, 3, 0, channels // 2), g.narrow(x, 3, channels // 2, (channels + 1) // 2)
+    return g.concat([g.repeat(value, half, shape=replaced(value.shape, 3, half.shape[3])) for half in halves], 3)
 
 
 @repairs("GATHER")
