@@ -13,14 +13,14 @@ from torch.fx.node import map_arg
 
 from armc.graph.formulas import Formula, lookup
 from armc.graph.powers import SQUARE_ROOT, Site, Step, Term, affine, site_of, then
-from armc.graph.primitives import VIEWS, WEIGHTED, axis_after, channel_axis, views_above
-from armc.graph.symbol import Symbol, arguments, aten, call, is_constant, set_constant, shape_of, sole_user, tensor_of
+from armc.graph.primitives import VIEWS, WEIGHTED
+from armc.graph.symbol import Symbol, arguments, aten, call, is_constant, set_constant, shape_of, tensor_of
 from armc.graph.wide import WideSum, wide_lookup
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
 from armc.registry import transforms
 from armc.tosa.ir import Encoding
-from armc.transforms.editing import replace_node, values_of
+from armc.transforms.editing import layer_under, replace_node, values_of
 
 _FILTER = Encoding(torch.int8, 1 / 127)
 _QUIET = 2**-12  # of the largest sum; 16 bits leave what is below it only a few steps
@@ -149,17 +149,6 @@ def keep_dynamic_range(graph: Graph, calibration: Calibration, hardware: Hardwar
     return fused
 
 
-def _band_layer(part: Node) -> tuple[Any, int] | None:
-    """The layer that `part` is a private view of, and the axis of `part` that its channels are on."""
-    layer, views = views_above(part)
-    if layer.target not in WEIGHTED or not sole_user(layer) or not sole_user(part):
-        return None
-    axis: int | None = channel_axis(layer)
-    for view in reversed(views):
-        axis = None if axis is None else axis_after(view, axis)
-    return None if axis is None else (layer, axis)
-
-
 def _with_band_gains(total: WideSum, axis: int, gains: Tensor) -> WideSum | None:
     """The same sum, for parts whose channels on `axis` were multiplied by `gains`."""
     losses = gains**-total.degree
@@ -183,7 +172,7 @@ def amplify_quiet_bands(graph: Graph, calibration: Calibration, hardware: Hardwa
     """a filter bank, then its power -> a gain for each band in the bank's weights, undone in the 32-bit sum"""
     sources = {}
     for node in graph.find_nodes(op="call_function", target=wide_lookup):
-        found = [_band_layer(part) for part in node.args[0]]
+        found = [layer_under(part) for part in node.args[0]]
         if None not in found and len({each[1] for each in found if each}) == 1:
             sources[node] = [each for each in found if each]
     values = values_of(graph, calibration, {x for node in sources for x in (node, *node.args[0])}, most=32)
