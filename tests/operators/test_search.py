@@ -5,14 +5,17 @@ import torch
 from torch import nn
 
 from armc.backends.ethos_u.agreement import difference
+from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.search import Goal, search
 from armc.errors import ArmcError
 from armc.lowering import elementwise
+from armc.registry import Tally
 from armc.tosa.builder import Builder
 from armc.tosa.ir import INT32, Graph
 from armc.tosa.noise import real_and_noise
 
 from .case import Case
+from .streams import PROFILES
 from .vela_faults import FAULTS, INT8
 
 BY_NAME = {repr(fault): fault for fault in FAULTS}
@@ -66,17 +69,19 @@ def spans(graph, sample):
     return [(int(x.min()), int(x.max())) for x in inputs]
 
 
-def test_noise_keeps_indices_in_range_and_the_rows_at_full_range():
-    g = Builder()
-    rows, indices = g.input((1, 10, 500), INT8), g.input((1, 200), INT32)
-    graph = Graph([rows, indices], [g.emit("GATHER", [rows, indices], (1, 200, 500), INT8)])
-    sample = [torch.zeros(rows.shape, dtype=torch.int8), torch.arange(200).int()[None] % 10]
-    assert spans(graph, sample) == [(-128, 127), (0, 9)]
-
-
 def test_noise_narrows_only_the_int32_that_would_overflow():
     g = Builder()
     inputs = [g.input((5000,), encoding) for encoding in (INT8, INT32, INT32)]
     graph = Graph(inputs, [g.elementwise("MUL", g.widen(inputs[0]), inputs[1]), g.elementwise("CLZ", inputs[2])])
     narrow, factor, other = spans(graph, [torch.zeros(5000, dtype=x.dtype) for x in inputs])
     assert narrow == (-128, 127) and 2**14 < factor[1] < 2**15 and other[1] > 2**30
+
+
+@pytest.mark.parametrize("family", ["u55", "u85"])
+def test_noise_keeps_indices_in_range_and_the_rows_at_full_range(bench, family):
+    g = Builder()
+    rows, indices = g.input((1, 10, 500), INT8), g.input((1, 200), INT32)
+    graph = Graph([rows, indices], [g.emit("GATHER", [rows, indices], (1, 200, 500), INT8)])
+    *_, plainest = alternatives(graph, bench.vela(f"ethos-{family}"), PROFILES[family].passes("npu"), Tally())
+    sample = [torch.zeros(rows.shape, dtype=torch.int8), torch.arange(200).int()[None] % 10]
+    assert spans(plainest.graph, sample) == [(-128, 127), (0, 9)]

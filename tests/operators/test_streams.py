@@ -68,3 +68,20 @@ def test_int32_on_the_u55_is_right_at_the_edges_and_valid_tosa(bench, harness, o
     form, *_ = alternatives(graph, bench.vela("ethos-u55"), PROFILES["u55"].passes("npu"), Tally())
     (actual,) = harness.reference.run(serialize(form.graph).content, [x.numpy() for x in operands])
     assert actual.ravel().tolist() == expected.int().ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    ("build", "truth"),
+    [
+        (lambda g, x: g.clamp(x, -300, 20000), lambda x: x.clamp(-300, 20000)),
+        (lambda g, x: g.elementwise("MAXIMUM", x, -(2**22)), lambda x: x.clamp(min=-(2**22))),
+        (lambda g, x: g.elementwise("GREATER_EQUAL", x, 2**22), lambda x: x >= 2**22),
+    ],
+    ids=["clamp", "maximum", "comparison"],
+)
+def test_int32_against_a_small_constant_on_the_u55(bench, build, truth):
+    near = torch.tensor([2**power + step for power in (15, 16, 22, 23, 24) for step in (-1, 0, 1)]).int()
+    g, operand = Builder(), torch.cat([EDGES, near, -near])[None]
+    x = g.input(operand.shape, INT32)
+    subject = Subject(Graph([x], [build(g, x)]), [Example([operand], [truth(operand)])])
+    assert bench.judge(subject, Setting("ethos-u55", None, {}, 0)).kind == "right"

@@ -44,10 +44,20 @@ class Bounds:
                 self.known[pending.pop()] = self._of(last)
         return self.known[value]
 
+    def pass_on(self, old: Value, new: Value) -> None:
+        """What is known of a value holds for its replacement, where the operators may no longer show it."""
+        if old.dtype is new.dtype is torch.int32:
+            (low, high), (new_low, new_high) = self(old), self(new)
+            self.known[new] = max(low, new_low), min(high, new_high)
+
     def _of(self, value: Value) -> Interval:
+        if "bounds" in value.attrs:  # beyond them the graph has no defined result
+            return value.attrs["bounds"]
+        if value.dtype.is_floating_point:
+            return INT32.limits
         if value.is_constant:
             return int(value.data.min()), int(value.data.max())
-        if value.dtype is torch.bool or value.attrs.get("was_bool"):
+        if value.dtype is torch.bool:
             return 0, 1
         if value.dtype is not torch.int32:
             return value.encoding.limits

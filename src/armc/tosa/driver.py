@@ -57,6 +57,7 @@ class Rewriter(Builder):
                     continue
                 if new is not None:
                     new = replacements[value] = self.reshape(new, value.shape)
+                    self.bounds.pass_on(value, new)
                     self.readers[new] += self.readers[value]
                     tally.record(rule, value.origin)
                     break

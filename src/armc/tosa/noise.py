@@ -71,7 +71,7 @@ def _ranges(whole: Interval, samples: Sequence[Tensor]) -> list[Interval]:
 
 def _guarded(value: Value, kernel: Kernel, bounds: Bounds) -> Kernel:
     may_overflow = value.op in _MAY_OVERFLOW and value.dtype is torch.int32 and bounds(value) == INT32.limits
-    if not may_overflow and value.op not in (*_SHIFTS, "GATHER"):
+    if not may_overflow and "bounds" not in value.attrs and value.op not in (*_SHIFTS, "GATHER"):
         return kernel
 
     def guarded(*operands: Tensor) -> Tensor:
@@ -94,4 +94,4 @@ def _is_defined(value: Value, kernel: Kernel, *operands: Tensor) -> bool:
         return fits(operands[0].long().abs().sum(value.attrs["axis"]), INT32.limits)
     if value.op == "INTDIV" and not operands[1].all():
         return False
-    return fits(kernel(*(x.long() for x in operands)), INT32.limits)
+    return fits(kernel(*(x.long() for x in operands)), value.attrs.get("bounds", INT32.limits))

@@ -17,7 +17,7 @@ def bools_to_integers(g: NpuRewriter, value: Value) -> Value | None:
     for x in value.inputs:
         if x.op == "INPUT" and x.dtype is torch.bool:
             x.encoding = _FLAG
-            x.attrs = {"was_bool": True}
+            x.attrs = {"bounds": (0, 1)}
     if any(x.dtype is torch.bool for x in value.inputs):  # another pass has just made it; the next sweep converts it
         return None
     if value.op == "SELECT":

@@ -11,6 +11,8 @@ from armc.tosa.builder import factors_of
 from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Value
 
+_POOLED_CHANNELS = 8
+
 
 def is_widened(x: Value) -> bool:
     return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in NARROW
@@ -72,8 +74,13 @@ def reduce_across_pixels(g: NpuRewriter, value: Value) -> Value | None:
     # The pooling unit works on 8 channels at a time, and reducing the channels leaves it one.
     (x,), axis = value.inputs, value.attrs["axis"]
     rows, length = math.prod(x.shape[:axis]), x.shape[axis]
-    if rows * length != x.size or rows < 8 or length < 4 or x.dtype not in NARROW or rows > 65536:
+    if rows * length != x.size or length < 4 or x.dtype not in NARROW or rows > 65536:
         return None
+    if rows < _POOLED_CHANNELS:  # too few to transpose, so each row is cut into pixels
+        depth = next((depth for depth in range(_POOLED_CHANNELS, length // 4) if length % depth == 0), None)
+        if depth is None:
+            return None
+        return g.reduce("REDUCE_MAX", g.reduce("REDUCE_MAX", g.reshape(x, (1, rows, -1, depth)), 2), 3)
 
     def form(halvings: int) -> Recipe:
         def reduce(x: Value) -> Value:

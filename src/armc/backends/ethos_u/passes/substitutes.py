@@ -6,7 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from armc.backends.ethos_u.passes.int32 import INT16, LEFT, RIGHT
 from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter
+from armc.lowering.elementwise import COARSE_FACTOR
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of, replaced
 from armc.tosa.convolution import Convolution
@@ -82,16 +84,35 @@ def reduce_by_halves(g: NpuRewriter, value: Value) -> Value | None:
     return _largest(g, value.inputs[0], value.attrs["axis"]) if value.dtype is torch.int32 else None
 
 
+def _countdown(x: Value, axis: int, dtype: torch.dtype, last: int = 0) -> Tensor:
+    steps = torch.arange(x.shape[axis] - 1, -1, -1) + last
+    return steps.to(dtype).reshape(replaced([1] * len(x.shape), axis, -1))
+
+
+def _rank_in_low_byte(g: NpuRewriter, x: Value, axis: int) -> Value:
+    """Each 8-bit element with its rank below it is one 16-bit key, so one maximum finds both."""
+    countdown = g.constant(_countdown(x, axis, torch.int8, -128), Encoding(torch.int8, None, -128))
+    factor = COARSE_FACTOR[torch.int8]
+    total = g.elementwise("ADD", g.widen(g.relabel(x, Encoding(x.dtype)), factor), g.widen(countdown, factor / 256))
+    key = g.widen(g.reduce("REDUCE_MAX", g.rescale(total, 256 / factor, INT16), axis))
+    return g.elementwise("SUB", key, g.elementwise(LEFT, g.elementwise(RIGHT, key, 8), 8))
+
+
+def _rank_among_maxima(g: NpuRewriter, x: Value, axis: int) -> Value:
+    rank = INT16 if x.shape[axis] <= 32767 else INT32
+    hits = g.cast(g.elementwise("EQUAL", g.widen(x), g.widen(g.reduce("REDUCE_MAX", x, axis))), torch.int8)
+    countdown = g.constant(_countdown(x, axis, rank.dtype))
+    ranks = g.requantize(g.elementwise("MUL", g.widen(g.rescale(hits, 1, rank)), g.widen(countdown)), rank)
+    return g.widen(g.reduce("REDUCE_MAX", ranks, axis))
+
+
 @rewrites("npu", "ARGMAX")
 def argmax_by_ranks(g: NpuRewriter, value: Value) -> Value:
     """ARGMAX -> the first position that holds the maximum"""
     (x,), axis = value.inputs, value.attrs["axis"]
     length = x.shape[axis]
-    rank = Encoding(torch.int16) if length <= 32767 else INT32
-    hits = g.cast(g.elementwise("EQUAL", g.widen(x), g.widen(g.reduce("REDUCE_MAX", x, axis))), torch.int8)
-    countdown = torch.arange(length - 1, -1, -1, dtype=rank.dtype).reshape(replaced([1] * len(x.shape), axis, length))
-    ranks = g.requantize(g.elementwise("MUL", g.widen(g.rescale(hits, 1, rank)), g.widen(g.constant(countdown))), rank)
-    return g.elementwise("SUB", length - 1, g.widen(g.reduce("REDUCE_MAX", ranks, axis)))
+    highest_rank = _rank_in_low_byte if x.dtype is torch.int8 and length <= 256 else _rank_among_maxima
+    return g.elementwise("SUB", length - 1, highest_rank(g, x, axis))
 
 
 @rewrites("npu", "GATHER")
@@ -111,7 +132,8 @@ def gather_by_arithmetic(g: NpuRewriter, value: Value) -> Value | None:
     if count > (65536 if rows.is_constant and rows.dtype in NARROW else MAX_GATHERED):
         return None
     positions = g.constant(torch.arange(count, dtype=torch.int32).reshape(1, 1, 1, count))
-    one_hot = g.cast(g.elementwise("EQUAL", g.reshape(indices, (1, 1, -1, 1)), positions), torch.int8)
+    column = g.elementwise("ADD", g.reshape(indices, (1, 1, -1, 1)), 0, bounds=(0, count - 1))
+    one_hot = g.cast(g.elementwise("EQUAL", column, positions), torch.int8)
     bare = Encoding(rows.dtype)
 
     def select(table: Tensor, gain: int = 1) -> Value:

@@ -20,6 +20,7 @@ _COMMON = (
 )
 _U55 = (
     int32.shift_with_rounding,
+    int32.clamp_in_16_bits,
     int32.extremes_by_sign,
     int32.abs_by_sign,
     int32.reverse_by_halves,
