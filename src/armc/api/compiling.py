@@ -163,6 +163,8 @@ def _refuse_conflicts(settings: Settings, calibration: Any, header: File | None)
         raise InputError("--min-sqnr takes a number of dB, such as 30")
     if settings.qat_steps < 0 or (settings.qat_steps and calibration is None):
         raise InputError("--qat-steps takes a positive number, and needs data to train on: add --calib DATA")
+    if settings.io == "pixels" and not settings.target.integer:
+        raise InputError(f"--io pixels stores integers, and {settings.target.name} is for float; leave it out")
     budgets = (settings.max_sram, settings.max_flash, settings.max_cycles)
     if settings.target.family is None and (header or any(budget is not None for budget in budgets)):
         raise InputError(

@@ -1,10 +1,13 @@
 """A finished compile: the container's files, the TOSA graphs and the manifest."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from armc.artifacts.containers import container_named, container_of
 from armc.artifacts.containers.interface import (
@@ -19,7 +22,7 @@ from armc.artifacts.containers.interface import (
 from armc.artifacts.description import sha256
 from armc.artifacts.manifest import Estimate, Manifest, TensorSpec
 from armc.artifacts.output import write_together
-from armc.artifacts.tensors import align, byte_count
+from armc.artifacts.tensors import PIXEL_ZERO_POINT, align, byte_count, encode, model_shape
 from armc.backends.ethos_u.vela import Compiled, Placement
 from armc.errors import ArmcError, InputError
 
@@ -145,6 +148,7 @@ def package(manifest: Manifest, tosa: bytes, compiled: Compiled | None) -> Build
     """For a model that is one partition."""
     if compiled is not None:
         return package_parts(manifest, [tosa], [compiled])
+    _check_pixels(manifest)
     manifest = manifest.completed(container=None)
     manifest.partitions[0].sha256 = sha256(tosa)
     return Build(manifest, {}, [tosa])
@@ -154,6 +158,7 @@ def package_parts(
     manifest: Manifest, graphs: list[bytes], results: Sequence[Compiled], cpu_parts: Sequence[Any] = ()
 ) -> Build:
     """Completes the manifest, and writes the container that it names."""
+    _check_pixels(manifest)
     manifest = manifest.model_copy(deep=True)
     for partition, tosa, compiled in zip(manifest.partitions, graphs, results, strict=True):
         _check_placements("inputs", compiled.inputs, partition.inputs)
@@ -185,6 +190,20 @@ def _pack(container: Container, contents: Contents, graphs: list[bytes]) -> Buil
     if manifest.pte_in_sram:
         estimate.ram += written.flash
     return Build(manifest, written.files, graphs)
+
+
+def _check_pixels(manifest: Manifest) -> None:
+    """Camera firmware reads no scale, so anything else than `pixel - 128`, channels last, would be silently wrong."""
+    specs = {spec.name: spec for spec in manifest.inputs}
+    for picture in manifest.pictures if manifest.io == "pixels" else []:
+        spec = specs[picture.input]
+        if spec.scale is None:
+            raise InputError(f"--io pixels needs {spec.name} to be read by one NPU partition alone; use --io native")
+        pixels = np.arange(math.prod(spec.shape)) % 256
+        x = np.moveaxis(np.empty(model_shape(spec)), picture.channel_axis, -1)
+        x = np.moveaxis((pixels.reshape(x.shape) / 255 - picture.mean) / picture.std, -1, picture.channel_axis)
+        if spec.dtype != "int8" or not np.array_equal(encode(x, spec).ravel(), pixels + PIXEL_ZERO_POINT):
+            raise ArmcError(f"{spec.name} did not come out as pixel - 128, channels last; use --io native")
 
 
 def _check_placements(role: str, placements: list[Placement], specs: list[TensorSpec]) -> None:

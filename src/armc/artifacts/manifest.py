@@ -38,6 +38,7 @@ class Picture(BaseModel):
     """An input that the model was trained to get as `(pixel / 255 - mean) / std`."""
 
     input: str
+    channel_axis: int  # in the model's own tensor: -3 or -1
     mean: list[float]  # one per channel
     std: list[float]
     resize: int | Literal["crop", "stretch"]  # a number is the shorter side, before the centre is cut out

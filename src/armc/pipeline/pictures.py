@@ -12,6 +12,8 @@ from armc.frontend.data import Sample
 from armc.frontend.images import ImageOptions, channel_axis, denormalize, per_channel, picture_size
 from armc.frontend.models import Model
 from armc.pipeline.settings import Settings
+from armc.registry import Pass
+from armc.transforms.pixels import Normalization, take_pixels
 
 _CHECKED_SAMPLES = 4
 _OVERSHOOT = 0.1  # of the range of pixels; resizing with a cubic filter goes a little beyond it
@@ -42,6 +44,15 @@ def with_pictures(
     return replace(settings, pictures=pictures, notes=(*settings.notes, *notes))
 
 
+def pixel_passes(settings: Settings) -> list[Pass]:
+    """No profile lists this pass, because it changes what the firmware has to pass in."""
+    if settings.io != "pixels":
+        return []
+    pictures = [Normalization(each.input, each.channel_axis, each.mean, each.std) for each in settings.pictures]
+    options = {"pictures": pictures, "adds_quickly": settings.target.family == "u85"}
+    return [Pass("take-pixels", "quantize", (), take_pixels, options=options, kind="adapter")]
+
+
 def _picture_places(shapes: dict[int, tuple[int, ...]], samples: list[Sample], options: ImageOptions) -> list[int]:
     """Among several inputs of a picture's shape, the pictures are those that hold whole pixels, or else the first."""
     levels = {}
@@ -59,8 +70,9 @@ def _picture_places(shapes: dict[int, tuple[int, ...]], samples: list[Sample], o
 
 
 def _picture(name: str, shape: tuple[int, ...], options: ImageOptions) -> Picture:
-    mean, std = per_channel(options, shape[channel_axis(shape) or -1])
-    return Picture(input=name, mean=mean.tolist(), std=std.tolist(), resize=options.resize or "crop")
+    axis = channel_axis(shape) or -1
+    mean, std = per_channel(options, shape[axis])
+    return Picture(input=name, channel_axis=axis, mean=mean.tolist(), std=std.tolist(), resize=options.resize or "crop")
 
 
 def _not_pixels(name: str, is_picture: bool) -> str:

@@ -1,0 +1,122 @@
+"""Makes a graph take a camera's own pixels, with the mean and std of its training inside it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.graph.network import Network, Port
+from armc.graph.primitives import shrunk
+from armc.graph.symbol import arguments, aten, call_like, inputs_of, shape_of, tensor_of
+from armc.measure.calibration import Calibration
+from armc.tosa.ir import Encoding
+from armc.transforms.editing import replace_node
+from armc.transforms.features.folding import Affine, substitute
+
+_LEVELS = 255
+_STORED_BLACK = -128
+_PIXELS_AS_ONE = (4, 5, 3, 2, 1)  # the NPU takes 16 channels at a time, and a picture has 3
+
+
+class Normalization(NamedTuple):
+    """The model's value is `(pixel / 255 - mean) / std`."""
+
+    input: str
+    axis: int  # of the channels, counted from the end
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def take_pixels(
+    network: Network, calibration: Calibration, *, pictures: Sequence[Normalization], adds_quickly: bool
+) -> tuple[Network, list[Node]]:
+    """a normalised picture -> int8 `pixel - 128`, channels last
+
+    The graph gets `pixel - middle`, where `middle` is the whole level nearest to the mean. So a layer's own padding,
+    which is the zero point, is as near to the model's as one value for all channels can be.
+    """
+    ports, changed = list(network.inputs), []
+    for picture in pictures:
+        place = next((place for place, port in enumerate(ports) if port.name == picture.input), None)
+        if place is None:  # it belongs to another partition
+            continue
+        node = inputs_of(network.graph)[place]
+        mean, std = (_along(values, picture.axis, node) * _LEVELS for values in (picture.mean, picture.std))
+        middle = round(mean.mean().clamp(0, _LEVELS).item())
+        affine = Affine(shrunk(1 / std), shrunk((middle - mean).round(decimals=6) / std))
+        axes = list(range(len(shape_of(node))))
+        axes.append(axes.pop(picture.axis))
+        node.meta["fixed_encoding"] = Encoding(torch.int8, 1.0, middle + _STORED_BLACK)
+        node.meta["fixed_order"] = tuple(axes)
+        before = set(network.graph.nodes)
+        substitute(node, affine)
+        for restored in [x for x in network.graph.nodes if x not in before and x.target is aten.add.Tensor]:
+            _pad_before_restoring(restored, adds_quickly)
+        ports[place] = Port(picture.input, *affine)
+        changed.append(node)
+    return replace(network, inputs=ports), changed
+
+
+def _along(values: Sequence[float], axis: int, node: Node) -> Tensor:
+    shape = [1] * len(shape_of(node))
+    shape[axis] = -1
+    return torch.tensor(values, dtype=torch.float64).reshape(shape)
+
+
+def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
+    """pad(x * gain + offset) -> pad(x) * gain + offset, whose gain and offset then fold into the layer behind it"""
+    product, offset = restored.args[0], restored.args[1].meta["val"]
+    source, gain = product.args[0], product.args[1].meta["val"]
+    shift = shrunk(offset / gain)
+    for user in list(restored.users):
+        padding = _zero_padding(user)
+        varies = [max(sizes) > 1 for sizes in zip(gain.shape, offset.shape, strict=True)]
+        if not any(padding) or any(varies[-1 - at // 2] for at, amount in enumerate(padding) if amount):
+            continue
+
+        def padded(padding: Sequence[int] = padding, user: Node = user) -> Tensor:
+            levels = shift.round(decimals=4)
+            if (levels == levels.flatten()[0]).all() and levels.abs().max() <= 0.5:
+                # This rounds to the zero point, so it is the layer's own padding and costs nothing.
+                x = (
+                    aten.constant_pad_nd.default(tensor_of(source), padding, -levels.flatten()[0].item()) * gain
+                    + offset
+                )
+            else:
+                x = aten.constant_pad_nd.default(_shifted(tensor_of(source), shift, adds_quickly), padding, 0.0) * gain
+            if user.target is aten.constant_pad_nd.default:
+                return x
+            _, weight, bias, stride, _, *rest = arguments(user)
+            return call_like(user, x, weight, bias, stride, [0, 0], *rest)
+
+        replace_node(user, padded)
+
+
+def _zero_padding(node: Any) -> list[int]:
+    """As `constant_pad_nd` takes it."""
+    if node.target is aten.conv2d.default:
+        rows, columns = node.args[4][0], node.args[4][-1]
+        return [columns, columns, rows, rows]
+    return list(node.args[1]) if node.target is aten.constant_pad_nd.default and not node.args[2] else []
+
+
+def _shifted(x: Tensor, shift: Tensor, adds_quickly: bool) -> Tensor:
+    """`x + shift` in one pass. The NPU pads all channels alike, so unequal means have to come off first."""
+    axes = [axis for axis, length in enumerate(shift.shape) if length > 1]
+    if len(axes) != 1:
+        return x + shift
+    pixels = x.movedim(axes[0], -1)
+    width, channels = pixels.shape[-2:]
+    count = next(count for count in _PIXELS_AS_ONE if width % count == 0)
+    cells, shifts = pixels.reshape(1, -1, width // count, count * channels), shift.flatten().repeat(count)
+    if adds_quickly:
+        result = cells + shifts
+    else:
+        ones = torch.ones(len(shifts), 1, 1, 1)
+        result = aten.conv2d.default(cells.movedim(-1, 1), ones, shifts, [1, 1], [0, 0], [1, 1], len(shifts)).movedim(
+            1, -1
+        )
+    return result.reshape(pixels.shape).movedim(-1, axes[0])
