@@ -1,7 +1,6 @@
 """Functions of a sum with a wide range: the sum in 32 bits, and a table on its exponent and mantissa."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -25,7 +24,7 @@ _MANTISSA_BITS = 10
 _OCTAVE = 1 << _MANTISSA_BITS
 _INDEX_OF_ONE = -30 * _OCTAVE
 _MOST_OCTAVES = 31  # between the units of two channels
-_LARGEST = 2**31 - 2**16  # what still has an upper half that rounds to 16 bits
+_LARGEST = 32768**2 + 32767**2  # its upper half still rounds to 16 bits
 _INT16 = Encoding(torch.int16)
 
 
@@ -67,10 +66,11 @@ def _terms(g: Context, parts: list[Value], degree: int) -> Value:
     if len({x.encoding for x in parts}) > 1:
         common = Encoding(torch.int16, max(g.as_int16(x).encoding.step for x in parts))
         parts = [g.requantize(x, common) for x in parts]
-    if len(parts) > 1 and parts[0].dtype is torch.int16:  # two squares of -32768 would overflow
-        parts = [g.clamp(x, -32767, 32767) for x in parts]
-    largest = 32767 if parts[0].dtype is torch.int16 else 255
-    shift = max(math.ceil(math.log2(len(parts) * largest**2 / _LARGEST)), 0)
+    shift = 0
+    if parts[0].dtype is torch.int16 and len(parts) == 2:  # only two squares of -32768 would overflow
+        parts = [parts[0], g.clamp(parts[1], -32767, 32767)]
+    elif parts[0].dtype is torch.int16:
+        shift = len(parts).bit_length() - 1
     encoding = Encoding(torch.int32, parts[0].encoding.step ** 2 * 2**shift)
     squares = [_shifted(g, g.elementwise("MUL", g.widen(x), g.widen(x), encoding=encoding), shift) for x in parts]
     return functools.reduce(functools.partial(g.elementwise, "ADD"), squares)

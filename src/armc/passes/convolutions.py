@@ -119,6 +119,17 @@ def _transposed(
     return y
 
 
+@rewrites("fuse", aten.conv2d.default)
+def one_window_to_linear(node: Node) -> Tensor | None:
+    """a convolution over few channels that gives one position -> linear"""
+    # The MAC array takes 8 or more channels at a time, so a single frame of sound would leave most of it idle.
+    x, weight, bias, _, padding, dilation, groups = arguments(node)
+    if shape_of(node)[2:] != (1, 1) or x.shape[1:] != weight.shape[1:] or x.shape[1] >= 8 or x.shape[2] > 1:
+        return None
+    is_plain = not any(padding) and max(*dilation, groups) == 1 and x.shape[3] > 16
+    return aten.linear(x.flatten(1), weight.flatten(1), bias).reshape(shape_of(node)) if is_plain else None
+
+
 @decomposes(aten.linear)
 def normalize_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """linear -> linear with a constant matrix and bias, or matmul"""

@@ -70,7 +70,7 @@ def decompose_max_pool(node: Node) -> Any:
             return None
         planar = ([fill] * (2 - rank) + setting for fill, setting in zip((1, 1, 0, 1), settings, strict=True))
         return _as_result(node, aten.max_pool2d(_as_images(x, rank), *planar, ceil_mode))
-    lowest = -HUGE if x.is_floating_point() else torch.iinfo(torch.int32).min
+    lowest = -HUGE if x.is_floating_point() else max(torch.iinfo(x.dtype).min, torch.iinfo(torch.int32).min)
     for axis in range(-rank, 0):
         span = (shape[axis] - 1) * stride[axis] + 1
         after = span + (kernel[axis] - 1) * dilation[axis] - pad[axis] - x.shape[axis]

@@ -77,7 +77,11 @@ def _candidates(kernels: Tensor, hop: int) -> Iterator[Factors]:
     for points in sorted({taps, 2 * bins - 2}) if min(taps, 2 * bins) >= _FEWEST_POINTS else ():
         for period in (period for period in _PERIODS if points % period == 0 and 2 * period <= bins):
             columns = points // period
-            if columns >= 8 and hop % columns == 0 and (factors := _factored(kernels, columns, period)):
+            if (
+                columns >= 8
+                and hop % columns == taps % columns == 0
+                and (factors := _factored(kernels, columns, period))
+            ):
                 yield factors
 
 
@@ -105,9 +109,12 @@ def _like(y: Tensor, layer: Node) -> Tensor:
 def _analysis(x: Tensor, factors: Factors, layers: Sequence[Any], hop: int, in_order: bool) -> list[Tensor]:
     """What each of the layers gives. Unless `in_order`, its bins come residue by residue."""
     rows, bins = factors.slow[0].shape[1] * factors.columns // hop, factors.fast.shape[1]
+    batch = 1
     if layers[0].target is aten.conv2d.default:
-        x = _resized(x, 3, (shape_of(layers[0])[3] + rows - 1) * hop)
-    batch = len(x) if layers[0].target is aten.conv2d.default else 1
+        # Padding whole blocks is several times faster than padding a row of single samples.
+        batch, needed = len(x), (shape_of(layers[0])[3] + rows - 1) * hop // factors.columns
+        x = _resized(x, 3, min(x.shape[3] // factors.columns, needed) * factors.columns)
+        x = _resized(x.reshape(batch, -1, factors.columns), 1, needed)
     blocks = x.reshape(batch, -1, hop // factors.columns, factors.columns).permute(0, 3, 1, 2)
     columns = {
         id(waves): _joined([_convolved(blocks, wave.T.reshape(factors.columns, 1, rows, -1)) for wave in waves])
@@ -159,7 +166,9 @@ def _cycles(hardware: Hardware, nodes: Sequence[Node]) -> float:
     return total
 
 
-def _replace(layers: Sequence[Any], forms: Sequence[Callable[[Tensor], list[Tensor]]], hardware: Hardware) -> int | None:
+def _replace(
+    layers: Sequence[Any], forms: Sequence[Callable[[Tensor], list[Tensor]]], hardware: Hardware
+) -> int | None:
     """By the cheapest form, if that is worth it. Gives its index."""
 
     def price(form: Callable[[Tensor], list[Tensor]]) -> float:
@@ -220,7 +229,7 @@ def _factor_synthesis(layer: Any, hardware: Hardware) -> bool:
 
 @transforms(needs=("free weights", "no training"))
 def factor_fourier_transforms(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
-    """a large Fourier transform or its inverse -> depthwise convolutions and small layers, if that takes fewer cycles"""
+    """a large Fourier transform or its inverse -> depthwise convolutions and small layers, if that is faster"""
     alike: dict[tuple[Any, ...], list[Node]] = {}
     for layer in filter(_is_plain, graph.nodes):
         alike.setdefault((layer.args[0], shape_of(layer.args[1]), str(layer.args[3:])), []).append(layer)

@@ -192,10 +192,11 @@ def split_weights(graph: Graph, calibration: Calibration, hardware: Hardware, *,
 
 @transforms(needs=("free weights", "no training"))
 def widen_signals(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
-    """the tensors ahead of a 32-bit sum, and those between sound in and sound out -> 16 bits"""
+    """the tensors ahead of a 32-bit sum, its root, and those between sound in and sound out -> 16 bits"""
     summed, front, through = _paths(graph, calibration)
     coarse = {x for x in inputs_of(graph) if x in summed and _has_few_levels(graph, calibration, x)}
-    widened = sorted((summed | through) - _downstream(graph, coarse, lambda node: has(node, "moves"), all))
+    magnitudes = set(filter(_keeps_level, graph.find_nodes(op="call_function", target=wide_lookup)))
+    widened = sorted((summed | through | magnitudes) - _downstream(graph, coarse, lambda node: has(node, "moves"), all))
     for node in widened:
         node.meta["wide"] = True
         if node.target in WEIGHTED and (node in front or node in through):
