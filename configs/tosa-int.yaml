@@ -12,9 +12,11 @@ add:
     - normalize-after-matmul
     - affine-to-depthwise
     - fuse-tables
+    - one-window-to-linear
   quantize:
     - keep-dynamic-range
     - amplify-quiet-bands
+    - factor-fourier-transforms
     - split-weights
     - rotate-streams
     - split-by-range
