@@ -33,8 +33,10 @@ def _fold(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1)
     """
     cell, (batch, _, _, channels) = layer.stride[axis] * outputs, x.shape
     length = math.ceil(_output_length(layer, x, axis) / outputs)
-    x = g.pad(x, axis + 1, 0, -x.shape[axis + 1] % cell)
-    cells = x.shape[axis + 1] // cell
+    cells, missing = math.ceil(x.shape[axis + 1] / cell), -x.shape[axis + 1] % cell
+    # The copy takes about as long for each pixel whatever its depth, so it is done with as many as possible in one.
+    run = math.gcd(x.shape[2], cell) if axis == 1 and missing else 1
+    x = g.pad(g.reshape(x, (*x.shape[:2], -1, run * channels)), axis + 1, 0, missing // run)
     if axis == 0:
         x = g.shuffle(x, (batch * cells, cell, x.shape[2], channels), (0, 2, 1, 3))
         x = g.reshape(x, (batch, cells, -1, cell * channels))
