@@ -44,7 +44,8 @@ def _is_wide(site: Site, values: Tensor) -> bool:
     largest = values.max().item()
     if not 0 < largest < math.inf:
         return False
-    if site.squares and len(site.squares.terms) == 2:  # a complex magnitude, whatever these samples were
+    terms = site.squares.terms if site.squares else ()
+    if len(terms) == 2 and not any(term.formula for term in terms):  # a complex magnitude, whatever the samples were
         return bool(_matters(site.formula, torch.tensor(largest * _QUIET), largest))
     quiet = values[values < largest * _QUIET]
     return bool(_matters(site.formula, quiet, largest).sum() > _FEW * values.numel())
