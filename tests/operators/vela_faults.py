@@ -140,6 +140,12 @@ def slice_then_product():
 
 
 @fault("u55")
+def slice_then_cancelled_transpose():
+    rows = g.reshape(g.narrow(g.input(IMAGE, INT8), 1, 6, 2), (2, 8, 16))
+    return g.matmul(g.input(rows.shape, INT8), g.transpose(rows, (0, 2, 1)))
+
+
+@fault("u55")
 def slice_then_rescale():
     return g.rescale(g.narrow(g.input(IMAGE, INT32), 3, 9, 7), 3e-8, INT8)
 

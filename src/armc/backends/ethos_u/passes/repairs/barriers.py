@@ -61,7 +61,7 @@ def copy_slices(g: NpuRewriter, value: Value) -> Value | None:
     sources = [under_reshapes(_as_stored(x)) for x in value.inputs]
     if all(source.op != "SLICE" for source in sources):
         return None
-    if value.op in (*_JOINING, "SLICE", "RESHAPE", "TRANSPOSE", "GATHER") or _keeps_windows(g, value):
+    if value.op in (*_JOINING, "SLICE", "RESHAPE", "GATHER") or _keeps_windows(g, value):
         return None
     pairs = zip(value.inputs, sources, strict=True)
     return g.repeat(value, *(_copy_under(g, x, source) if source.op == "SLICE" else x for x, source in pairs))
