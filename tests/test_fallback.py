@@ -146,9 +146,7 @@ def test_a_model_that_needs_no_fallback_gives_the_same_bytes():
 
 
 def test_operators_without_a_kernel_are_all_refused():
-    model = Net(
-        lambda net, x: net.b(ranked(net.a(x)).cummax(1).values).flatten().kthvalue(99).values
-    )
+    model = Net(lambda net, x: net.b(ranked(net.a(x)).cummax(1).values).flatten().kthvalue(99).values)
     with pytest.raises(armc.UnsupportedError, match="no kernel") as refused:
         compiled(model)
     assert [refusal.origin.operator for refusal in refused.value.refusals] == ["cummax", "kthvalue"]
@@ -214,3 +212,16 @@ def test_a_quantized_model_keeps_its_scales_in_every_part():
     assert scales == [{0.03, 0.1}, {0.1, 0.1137, 0.2}]
     assert not [note for note in build.manifest.notes if "were rounded" in note]
     assert_close(build, Net(forward), [samples(12)], least=45)
+
+
+def test_a_profile_pins_modules_to_the_cpu(tmp_path):
+    def forward(net, x):
+        return net.c(net.b(net.a(x).relu()))
+
+    (tmp_path / "front.yaml").write_text("cpu: [a]\n")
+    build = compiled(Net(forward), profile=tmp_path / "front.yaml", cpu_fallback=False)
+    assert build.manifest.cpu_ops == ["conv2d"] and len(build.manifest.partitions) == 1
+    assert_close(build, Net(forward), [samples(12)])
+    (tmp_path / "front.yaml").write_text("cpu: [stft]\n")
+    with pytest.raises(armc.InputError, match="matches no module"):
+        compiled(Net(forward), profile=tmp_path / "front.yaml")

@@ -72,7 +72,11 @@ class Tally:
     def record(self, applied: Pass, origin: Origin) -> None:
         self.layers[applied.name, applied.stage].append(origin.layer)
 
+    def add(self, other: Tally) -> None:
+        for key, layers in other.layers.items():
+            self.layers[key] += layers
+
     def copy(self) -> Tally:
         twin = Tally()
-        twin.layers.update({key: list(layers) for key, layers in self.layers.items()})
+        twin.add(self)
         return twin

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,9 @@ from torch.fx import Graph, Node
 
 from armc.graph.evaluation import evaluate
 from armc.graph.formulas import lookup
-from armc.graph.network import Port
+from armc.graph.network import Port, in_pytorch
 from armc.graph.primitives import COMPARISONS, HUGE
-from armc.graph.symbol import aten, is_float, shape_of
+from armc.graph.symbol import as_module, aten, is_float, shape_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -61,7 +62,10 @@ class Equivalence:
 
     @torch.no_grad()
     def fault_in(self, graph: Graph) -> str | None:
-        actual = evaluate(graph, self.inputs)
+        if graph.find_nodes(op="call_function", target=operator.getitem):  # such as an LSTM, which takes no batch
+            actual = _stacked(list(map(in_pytorch(as_module(graph)), zip(*self.inputs, strict=True))))
+        else:
+            actual = evaluate(graph, self.inputs)
         return self.fault(actual, may_flip=any(map(decides, graph.nodes)))
 
     def fault(self, outputs: Sequence[Tensor], may_flip: bool) -> str | None:

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NamedTuple
 
 from armc.artifacts.build import Build, package, package_parts
-from armc.artifacts.manifest import Manifest, Partition, Quantization, StateSpec, TensorSpec
+from armc.artifacts.manifest import Manifest, Partition, Quantization, StateSpec, Stream, TensorSpec
 from armc.backends.backend import Backend
 from armc.backends.ethos_u.search import Goal
 from armc.graph.network import Port
@@ -19,22 +20,32 @@ from armc.pipeline.settings import Settings
 from armc.registry import Tally
 
 
-def assemble(division: Division, attempt: Attempt, notes: Sequence[str], settings: Settings, backend: Backend) -> Build:
+class History(NamedTuple):
+    """What happened to the whole network before it was divided."""
+
+    notes: Sequence[str]
+    tally: Tally
+    stream: Stream | None
+
+
+def assemble(division: Division, attempt: Attempt, history: History, settings: Settings, backend: Backend) -> Build:
     manifest = _manifest(division, attempt, settings)
+    manifest.stream = history.stream
     settings.progress("Compiling with Vela" if settings.target.family else "Writing TOSA")
     goal = budgets.goal(settings, manifest, division.cpu_parts) if settings.target.family else Goal()
     chosen = backend.compile([piece.work() for piece in attempt.pieces], goal)
-    tally = Tally()
+    tally = history.tally.copy()
     for piece, compilation in zip(attempt.pieces, chosen, strict=True):
         if compilation.program:
             describe.dump(piece.piece.settings, "5-npu", compilation.variant.graph)
-        for key, layers in compilation.variant.tally.layers.items():
-            tally.layers[key] += layers
+        tally.add(compilation.variant.tally)
         shares = piece.quantized.noise_shares if piece.quantized else {}
         shares = {layer: share / len(chosen) for layer, share in shares.items()}
         manifest.layers += describe.layers(compilation, settings.target, shares)
     manifest.passes = describe.passes(tally)
-    manifest.notes = list(dict.fromkeys([*notes, *attempt.notes, *(note for each in chosen for note in each.notes)]))
+    manifest.notes = list(
+        dict.fromkeys([*history.notes, *attempt.notes, *(note for each in chosen for note in each.notes)])
+    )
     graphs = [each.tosa.content for each in chosen]
     if not settings.target.family:
         return package(manifest, graphs[0], None)
@@ -80,7 +91,7 @@ class _Tensors:
     """How one piece stores what it takes and gives."""
 
     def __init__(self, piece: LoweredPiece) -> None:
-        network, lowered = piece.piece.network, piece.lowered
+        network, lowered = piece.network, piece.lowered
         held, count = list(map(Port, network.state)), len(network.outputs)
         given, returned = [*network.inputs, *held], [*network.outputs, *held]
         self.inputs = list(map(describe.stored_spec, given, inputs_of(network.graph), lowered.inputs, strict=True))

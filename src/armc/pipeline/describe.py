@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.artifacts.manifest import Layer, PassCount, StateSpec, TensorSpec
+from armc.artifacts.tensors import through_port
 from armc.backends.backend import Compilation
 from armc.backends.ethos_u.targets import Target
 from armc.backends.ethos_u.vela import Operation
@@ -25,7 +26,7 @@ def _name(dtype: object) -> str:
 
 def stored_spec(port: Port, node: Node, view: View) -> TensorSpec:
     encoding = view.encoding
-    return TensorSpec(
+    spec = TensorSpec(
         name=port.name,
         shape=list(view.stored_shape),
         dtype=_name(encoding.dtype),
@@ -33,6 +34,9 @@ def stored_spec(port: Port, node: Node, view: View) -> TensorSpec:
         zero_point=None if encoding.scale is None else encoding.zero_point,
         permutation=list(view.order),
         model_dtype=_name(dtype_of(node)),
+    )
+    return (
+        spec if port.gain is None or port.offset is None else through_port(spec, port.gain.numpy(), port.offset.numpy())
     )
 
 

@@ -1,17 +1,20 @@
 """One NPU part, from its rewritten float graph to finished TOSA graphs. An ordinary model is one such piece."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
+from armc.artifacts.containers import container_named
 from armc.backends.backend import Backend, Variant, Work
-from armc.graph.network import Network
+from armc.graph.network import Network, Port
+from armc.graph.symbol import inputs_of, outputs_of
 from armc.lowering.context import RULES
 from armc.lowering.graph import Lowered, lower
+from armc.lowering.view import View
 from armc.measure.equivalence import Equivalence
 from armc.pipeline import checks, describe
 from armc.pipeline.conditioning import condition
@@ -49,9 +52,17 @@ class LoweredPiece:
     def _executor(self) -> Executor:
         return Executor(self.variants[0].graph)
 
+    @cached_property
+    def network(self) -> Network:
+        """With the ports as the manifest states them."""
+        network = self.piece.network
+        inputs = map(_on_whole_steps, network.inputs, inputs_of(network.graph), self.lowered.inputs, strict=False)
+        outputs = map(_on_whole_steps, network.outputs, outputs_of(network.graph), self.lowered.outputs, strict=False)
+        return replace(network, inputs=list(inputs), outputs=list(outputs))
+
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The integer graph's answer, from and to the model's own tensors. State is last in both."""
-        network = self.piece.network
+        network = self.network
         given = [port.inward(x) for port, x in zip(network.inputs, inputs, strict=False)]
         stored = checks.stored_inputs(self.variants[0], self.lowered, [*given, *inputs[len(given) :]])
         pairs = zip(self._executor(*stored), self.lowered.outputs, strict=True)
@@ -62,6 +73,15 @@ class LoweredPiece:
     def work(self) -> Work:
         samples = _spread_samples(self.piece.route, 2)
         return Work(self.variants, [checks.stored_inputs(self.variants[0], self.lowered, each) for each in samples])
+
+
+def _on_whole_steps(port: Port, node: Node, view: View) -> Port:
+    """A zero point is whole. An offset is a hundred steps or more, so the gain has to move very little for that."""
+    if port.gain is None or port.offset is None or "fixed_encoding" in node.meta:
+        return port
+    steps = (port.offset / port.gain / view.encoding.step).round()
+    gain = torch.where(steps == 0, port.gain, port.offset / steps / view.encoding.step)
+    return Port(port.name, gain, port.offset.where(steps != 0, 0))
 
 
 def has_only_primitives(rewritten: Rewritten) -> bool:
@@ -87,7 +107,7 @@ def prepare(rewritten: Rewritten, route: Route) -> Piece:
     equivalence = Equivalence(network.reference, samples, rewritten.imported)
     check_rules(rewritten, equivalence.fault_in)
     if settings.target.integer:
-        passes = route.passes("transform") if settings.trains_later else route.passes("transform", "adapter")
+        passes = route.passes("transform", "adapter") if _may_scale_features(settings) else route.passes("transform")
         hardware = hardware_of(settings.target)
         network, route.calibration = condition(
             network, route.calibration, equivalence, passes, settings.profile, hardware, tally
@@ -118,6 +138,10 @@ def lower_piece(piece: Piece, quantized: Quantized | None, tally: Tally, backend
 
 def _spread_samples(route: Route, count: int) -> list[list[Tensor]]:
     return [route.calibration.inputs(index) for index in route.calibration.spread(count)]
+
+
+def _may_scale_features(settings: Settings) -> bool:
+    return container_named(settings.container).feature_scales and not settings.trains_later
 
 
 def _is_wide(settings: Settings) -> bool:

@@ -27,17 +27,22 @@ class Rewritten:
     imported: Graph  # before any pass
     settings: Settings
     tally: Tally
+    stages: Sequence[Sequence[Pass]]
 
 
-def rewrite(network: Network, settings: Settings) -> Rewritten:
+def rewrite(network: Network, settings: Settings, stages: Sequence[Sequence[Pass]] = ()) -> Rewritten:
+    """By the profile's stages `aten` and `fuse`, unless others are given."""
+    # A stage also runs the passes of the one before, so that its own can emit anything.
+    first = settings.profile.passes("aten")
+    stages = stages or (first, [*first, *settings.profile.passes("fuse")])
     settings.progress("Rewriting the graph")
     imported = copy_graph(network.graph)
     if is_quantized(network.program):
         _keep_quantization(imported, network, settings)
     describe.dump(settings, "0-imported", imported)
     graph, tally = copy_graph(imported), Tally()
-    _run_rules(graph, settings, tally)
-    return Rewritten(replace(network, graph=graph), imported, settings, tally)
+    _run_rules(graph, stages, settings, tally)
+    return Rewritten(replace(network, graph=graph), imported, settings, tally, stages)
 
 
 def _keep_quantization(graph: Graph, network: Network, settings: Settings) -> None:
@@ -49,14 +54,12 @@ def _keep_quantization(graph: Graph, network: Network, settings: Settings) -> No
         raise UnsupportedError(settings.target.name, refusals)
 
 
-def _run_rules(graph: Graph, settings: Settings, tally: Tally) -> None:
-    profile = settings.profile
-    run_passes(graph, profile.passes("aten"), tally)
-    loosen_points(graph)
-    describe.dump(settings, "1-aten", graph)
-    # A stage also runs the passes of the one before, so that its own can emit anything.
-    run_passes(graph, [*profile.passes("aten"), *profile.passes("fuse")], tally)
-    describe.dump(settings, "2-fuse", graph)
+def _run_rules(graph: Graph, stages: Sequence[Sequence[Pass]], settings: Settings, tally: Tally) -> None:
+    for name, passes in zip(("1-aten", "2-fuse"), stages, strict=False):
+        run_passes(graph, passes, tally)
+        if passes is stages[0]:
+            loosen_points(graph)
+        describe.dump(settings, name, graph)
 
 
 def check_rules(rewritten: Rewritten, fault_in: Callable[[Graph], str | None]) -> None:
@@ -68,17 +71,14 @@ def check_rules(rewritten: Rewritten, fault_in: Callable[[Graph], str | None]) -
     def stopped_after(count: int) -> tuple[Graph, Sequence[str]]:
         graph, tally = copy_graph(rewritten.imported), _Countdown(count)
         with contextlib.suppress(_Enough):
-            _run_rules(graph, settings, tally)
+            _run_rules(graph, rewritten.stages, settings, tally)
         return graph, tally.steps
 
     counts = range(1, sum(map(len, rewritten.tally.layers.values())) + 1)
-    culprit = "the ATen passes"
-    with contextlib.suppress(RuntimeError):  # some operators cannot run on a batch until they are decomposed
-        if not counts or fault_in(rewritten.imported):
-            raise changed("importing the model", fault)
-        first = bisect.bisect_left(counts, True, key=lambda count: fault_in(stopped_after(count)[0]) is not None)
-        culprit = stopped_after(first + 1)[1][-1]
-    raise changed(culprit, fault)
+    if not counts or fault_in(rewritten.imported):
+        raise changed("importing the model", fault)
+    first = bisect.bisect_left(counts, True, key=lambda count: fault_in(stopped_after(count)[0]) is not None)
+    raise changed(stopped_after(first + 1)[1][-1], fault)
 
 
 def changed(culprit: str, fault: str) -> ArmcError:

@@ -17,7 +17,7 @@ from armc.frontend.data import Sample
 from armc.frontend.models import Model
 from armc.graph.network import Network, import_program
 from armc.graph.symbol import origin_of
-from armc.pipeline.assembly import assemble
+from armc.pipeline.assembly import History, assemble
 from armc.pipeline.data import Data, gather
 from armc.pipeline.division import divide, in_module
 from armc.pipeline.fit import fit
@@ -25,12 +25,18 @@ from armc.pipeline.pieces import check_support
 from armc.pipeline.rewriting import rewrite
 from armc.pipeline.settings import Settings
 from armc.pipeline.state import with_callers_state
+from armc.pipeline.streaming import stream_network
+from armc.registry import Tally
 
 
 def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> Build:
     """With CPU fallback, what the target refuses moves to the CPU until nothing is, which can take several rounds."""
     with open_backend(settings.target) as backend:
         network, data, notes = open_network(model, samples, settings)
+        tally, stream = Tally(), None
+        if settings.stream:
+            network, data, stream = stream_network(network, data, settings, tally)
+        _name_origins(network)
         on_cpu = _pinned(network, settings)
         while True:
             try:
@@ -38,7 +44,8 @@ def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Sett
                 attempt = fit(division, data.source == "calibration", settings, backend)
                 notes_on_pieces = [note for piece in division.pieces for note in piece.route.notes()]
                 places = [str(Refusal(origin_of(node), "runs on the CPU.")) for node in sorted(on_cpu)]
-                return assemble(division, attempt, [*notes, *notes_on_pieces, *places], settings, backend)
+                history = History([*notes, *notes_on_pieces, *places], tally, stream)
+                return assemble(division, attempt, history, settings, backend)
             except UnsupportedError as error:
                 refused = {node for node in network.graph.nodes if node.name in error.nodes}
                 if not settings.cpu_fallback or settings.target.family is None or refused <= on_cpu:
@@ -61,14 +68,18 @@ def open_backend(target: Target) -> Iterator[Backend]:
 
 
 def open_network(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> tuple[Network, Data, list[str]]:
-    """The network as the firmware will call it, samples of those calls, and what was assumed."""
+    """The model's network with its state, its samples, and what was assumed."""
     network = import_program(model.program, model.input_names)
     data = gather(model, network, samples, settings)
     network, guesses = with_callers_state(network, data.samples, settings.state)
+    return network, data, [*settings.notes, *model.notes, *guesses]
+
+
+def _name_origins(network: Network) -> None:
+    """So that a refusal leads back to the node that has to move to the CPU."""
     for node in network.graph.nodes:
         if node.op == "call_function":
             node.meta["origin"] = replace(origin_of(node), node=node.name)
-    return network, data, [*settings.notes, *model.notes, *guesses]
 
 
 def _pinned(network: Network, settings: Settings) -> set[Node]:

@@ -29,6 +29,7 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
         _layers(manifest) if layers else Group(),
         section("On the CPU", [whole(), wrapped()], _cpu_rows(manifest)),
         section("Cost", [whole(), number(), wrapped(style="dim")], _cost_rows(manifest)),
+        section("Stream", [whole(), wrapped()], _stream_rows(manifest)),
         section("Precision", [whole(), wrapped()], _precision_rows(manifest.quantization)),
         _errors(manifest),
         section("Notes", [wrapped(style="yellow")], ([note] for note in manifest.notes)),
@@ -47,6 +48,27 @@ def _cost_rows(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
     label = "RAM" if estimate.fast_scratch else "SRAM"
     yield label, size(estimate.ram), ", ".join(f"{size(count)} {part}" for part, count in parts.items() if count > 0)
     yield "Flash", size(estimate.flash), f"the whole .{manifest.container or 'pte'}"
+
+
+def _stream_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if (stream := manifest.stream) is None:
+        return
+
+    def positions(count: int) -> str:
+        duration = f", {1e3 * count / stream.sample_rate:.4g} ms" if stream.sample_rate else ""
+        return f"{count:,} position{'' if count == 1 else 's'}{duration}"
+
+    yield "Each call", f"{positions(stream.step)}, along axis {stream.axis}"
+    yield "Delay", positions(stream.delay) if stream.delay else "none"
+    for spec, output in zip(manifest.outputs, stream.outputs, strict=True):
+        skipped = f", after the first {output.delay} positions" if output.delay else ""
+        yield spec.name, "one answer a call" if output.axis is None else f"joined along axis {output.axis}{skipped}"
+    if manifest.estimate and stream.sample_rate:
+        rate = manifest.estimate.cycles * stream.sample_rate / stream.step
+        load = f", {rate / manifest.estimate.clock_hz:.2%} of the NPU's time" if manifest.estimate.clock_hz else ""
+        yield "Load", f"{rate:,.0f} cycles for each second of signal{load}"
+    elif manifest.estimate:
+        yield "Load", f"{manifest.estimate.cycles / stream.step:,.1f} cycles a position; --sample-rate gives seconds"
 
 
 def _passes(title: str, manifest: Manifest, decompositions: bool) -> Group:

@@ -1,0 +1,1 @@
+"""Turns a causal model into one that takes a few new positions a call, and keeps the rest as state."""
