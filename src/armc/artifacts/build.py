@@ -202,7 +202,12 @@ def _check_pixels(manifest: Manifest) -> None:
         pixels = np.arange(math.prod(spec.shape)) % 256
         x = np.moveaxis(np.empty(model_shape(spec)), picture.channel_axis, -1)
         x = np.moveaxis((pixels.reshape(x.shape) / 255 - picture.mean) / picture.std, -1, picture.channel_axis)
-        if spec.dtype != "int8" or not np.array_equal(encode(x, spec).ravel(), pixels + PIXEL_ZERO_POINT):
+        is_channels_last = spec.permutation[-1] == picture.channel_axis % len(spec.shape)
+        if (
+            spec.dtype != "int8"
+            or not is_channels_last
+            or not np.array_equal(encode(x, spec).ravel(), pixels + PIXEL_ZERO_POINT)
+        ):
             raise ArmcError(f"{spec.name} did not come out as pixel - 128, channels last; use --io native")
 
 

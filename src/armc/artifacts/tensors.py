@@ -58,8 +58,8 @@ def _steps(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
 
 def through_port[Spec: TensorSpec](spec: Spec, gain: ArrayLike, offset: ArrayLike) -> Spec:
     """Given the spec of `(x - offset) / gain`, the spec of `x`. Both broadcast against the model's own tensor."""
-    scale = np.array(gain, np.float64) * spec.scale
-    scale, zero_point = np.broadcast_arrays(scale, spec.zero_point - np.array(offset, np.float64) / scale)
+    scale = np.asarray(gain).astype(np.float64) * spec.scale
+    scale, zero_point = np.broadcast_arrays(scale, spec.zero_point - np.asarray(offset).astype(np.float64) / scale)
     # Gains and offsets come in float32, so this much of a fraction is their rounding.
     is_whole = np.allclose(zero_point, zero_point.round(), rtol=2**-21, atol=1e-4)
     if is_whole:

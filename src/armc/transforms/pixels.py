@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from armc.transforms.features.folding import Affine, substitute
 
 _LEVELS = 255
 _STORED_BLACK = -128
+_ROUNDING = 1e-5  # of float32, in levels
 _PIXELS_AS_ONE = (4, 5, 3, 2, 1)  # the NPU takes 16 channels at a time, and a picture has 3
 
 
@@ -67,40 +69,47 @@ def _along(values: Sequence[float], axis: int, node: Node) -> Tensor:
 
 
 def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
-    """pad(x * gain + offset) -> pad(x) * gain + offset, whose gain and offset then fold into the layer behind it"""
-    product, offset = restored.args[0], restored.args[1].meta["val"]
-    source, gain = product.args[0], product.args[1].meta["val"]
+    """pad(x * gain + offset) -> pad(x), with the gain and offset in the layer behind it"""
+    product = restored.args[0]
+    source, gain, offset = tensor_of(product.args[0]), product.args[1].meta["val"], restored.args[1].meta["val"]
     shift = shrunk(offset / gain)
+    # Within half a level, the padding rounds to the zero point, so the layer pads by itself and it costs nothing.
+    is_near = shift.numel() == 1 and abs(shift.item()) <= 0.5 + _ROUNDING
+    varies = [max(lengths) > 1 for lengths in zip(gain.shape, offset.shape, strict=True)]
     for user in list(restored.users):
-        padding = _zero_padding(user)
-        varies = [max(sizes) > 1 for sizes in zip(gain.shape, offset.shape, strict=True)]
-        if not any(padding) or any(varies[-1 - at // 2] for at, amount in enumerate(padding) if amount):
+        pad = _own_padding(user) if user.target is aten.conv2d.default and any(user.args[4]) else user
+        if pad.target is not aten.constant_pad_nd.default or pad.args[2]:
             continue
-
-        def padded(padding: Sequence[int] = padding, user: Node = user) -> Tensor:
-            levels = shift.round(decimals=4)
-            if (levels == levels.flatten()[0]).all() and levels.abs().max() <= 0.5:
-                # This rounds to the zero point, so it is the layer's own padding and costs nothing.
-                x = (
-                    aten.constant_pad_nd.default(tensor_of(source), padding, -levels.flatten()[0].item()) * gain
-                    + offset
-                )
-            else:
-                x = aten.constant_pad_nd.default(_shifted(tensor_of(source), shift, adds_quickly), padding, 0.0) * gain
-            if user.target is aten.constant_pad_nd.default:
-                return x
-            _, weight, bias, stride, _, *rest = arguments(user)
-            return call_like(user, x, weight, bias, stride, [0, 0], *rest)
-
-        replace_node(user, padded)
+        amounts = pad.args[1]
+        if any(amount and varies[-1 - at // 2] for at, amount in enumerate(amounts)):
+            continue
+        if is_near:
+            build = partial(aten.constant_pad_nd.default, source, amounts, -round(shift.item(), 4))
+            left = Affine(gain.double(), offset.double())
+        else:
+            build = partial(_shifted_and_padded, source, shift, amounts, adds_quickly)
+            left = Affine(gain.double(), torch.zeros_like(gain).double())
+        substitute(replace_node(pad, build), left)
 
 
-def _zero_padding(node: Any) -> list[int]:
-    """As `constant_pad_nd` takes it."""
-    if node.target is aten.conv2d.default:
-        rows, columns = node.args[4][0], node.args[4][-1]
-        return [columns, columns, rows, rows]
-    return list(node.args[1]) if node.target is aten.constant_pad_nd.default and not node.args[2] else []
+def _own_padding(layer: Any) -> Node:
+    """Takes a convolution's padding out of it, without the end that no window reaches."""
+    x, weight, bias, stride, padding, dilation, groups = arguments(layer)
+    amounts = []
+    for axis in (-1, -2):
+        reach = (shape_of(layer)[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis] + 1
+        amounts += [padding[axis], max(reach - x.shape[axis] - padding[axis], 0)]
+
+    def build() -> Tensor:
+        return call_like(
+            layer, aten.constant_pad_nd.default(x, amounts, 0.0), weight, bias, stride, [0, 0], dilation, groups
+        )
+
+    return replace_node(layer, build).all_input_nodes[0]
+
+
+def _shifted_and_padded(x: Tensor, shift: Tensor, amounts: Sequence[int], adds_quickly: bool) -> Tensor:
+    return aten.constant_pad_nd.default(_shifted(x, shift, adds_quickly), amounts, 0.0)
 
 
 def _shifted(x: Tensor, shift: Tensor, adds_quickly: bool) -> Tensor:
