@@ -19,16 +19,16 @@ from armc.frontend.images import ImageOptions
 from armc.frontend.models import Model, from_module
 from armc.frontend.modules import copy_for_inference, export
 from armc.graph.formulas import lookup
-from armc.graph.network import import_program
+from armc.graph.given import QAT_FORMAT_KEY, given_by
+from armc.graph.network import Network, network_of
 from armc.graph.symbol import is_constant, is_float, node_of
 from armc.pipeline.pieces import check_support, prepare
 from armc.pipeline.profile import load_profile
 from armc.pipeline.rewriting import rewrite
-from armc.pipeline.routes import QAT_FORMAT_KEY, Route
+from armc.pipeline.routes import Route
 from armc.pipeline.settings import Settings
 from armc.pipeline.signature import Signature
 from armc.pipeline.stages import open_backend, open_network
-from armc.quantize.prequantized import is_quantized
 from armc.quantize.trainable import Trainable
 from armc.registry import Tally
 
@@ -57,7 +57,7 @@ def prepare_qat(
     if not chosen.integer:
         raise InputError(f"{chosen.name} computes in float, so there is no quantization to train for")
     loaded = from_module(model, example_inputs, example_kwargs)
-    if is_quantized(loaded.program):
+    if isinstance(loaded.program, Network) or given_by(loaded.program):
         raise InputError("The model is already quantized. Give the float model, then load a saved state_dict.")
     like = [(tuple(x.shape), x.dtype) for x in loaded.example]
     samples = None if calibration is None else samples_from(calibration, like, loaded.input_names, ImageOptions())
@@ -68,7 +68,7 @@ def prepare_qat(
     route = Route(rewritten.network, data, settings)
     prepare(rewritten, route)
     graph = route.quantize(route.policy, Tally()).graph
-    twin = rewrite(import_program(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
+    twin = rewrite(network_of(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
     trainable = Trainable(graph, _learned(graph, rewritten.network.graph, twin), network.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None
     return QatModule(trainable.module, loaded, list(network.state.values()), original)
@@ -79,6 +79,7 @@ def _shaken(model: Model, seed: int) -> Model:
 
     The passes then cannot drop one for being all ones or zeros, and what two seeds disagree on is learned.
     """
+    assert isinstance(model.program, ExportedProgram)
     program, generator = copy.copy(model.program), torch.Generator().manual_seed(seed)
     stored = program._state_dict = dict(program.state_dict)
     names = [name for name in program.graph_signature.parameters if stored[name].is_floating_point()]

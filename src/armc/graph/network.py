@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from armc.errors import CannotLowerError, Origin, Refusal, UnsupportedError
 from armc.graph.driver import erase_unused
-from armc.graph.symbol import Symbol, aten, call, node_of, out_of_place, outputs_of, placeholder
+from armc.graph.given import Given, given_by
+from armc.graph.symbol import Symbol, aten, call, copy_graph, node_of, out_of_place, outputs_of, placeholder
 
 MAX_LOOP_STEPS = 1024
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -78,7 +79,7 @@ class Network:
     outputs: list[Port]
     states: list[State]
     reference: Callable[[Sequence[Tensor]], list[Tensor]]  # what the graph must compute, from outside armc's passes
-    program: ExportedProgram  # that it comes from, which has the scales of a quantized model's constants
+    given: Given | None = None  # if the model is already quantized
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -110,6 +111,13 @@ def in_pytorch(function: Callable[..., Sequence[Tensor]]) -> Callable[[Sequence[
     return reference
 
 
+def network_of(source: ExportedProgram | Network, input_names: Sequence[str]) -> Network:
+    """With a graph that is the caller's to change."""
+    if isinstance(source, Network):
+        return replace(source, graph=copy_graph(source.graph))
+    return import_program(source, input_names)
+
+
 def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Network:
     if not _mutations_are_local(program):
         program = program.run_decompositions({})
@@ -130,7 +138,7 @@ def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Netw
 
     outputs = [Port(f"output_{index}") for index in range(len(outputs_of(graph)) - len(state))]
     states = held_states(state, len(input_names), len(outputs))
-    return Network(graph, list(map(Port, input_names)), outputs, states, in_pytorch(exported), program)
+    return Network(graph, list(map(Port, input_names)), outputs, states, in_pytorch(exported), given_by(program))
 
 
 def _input_values(program: ExportedProgram) -> list[tuple[InputSpec, Any]]:

@@ -54,7 +54,7 @@ class Part:
             if given in inputs and returned in outputs:
                 states.append(replace(state, input=inputs.index(given), output=outputs.index(returned), initial=None))
         reference = in_pytorch(as_module(graph))
-        return Network(graph, list(map(Port, inputs)), list(map(Port, outputs)), states, reference, whole.program)
+        return Network(graph, list(map(Port, inputs)), list(map(Port, outputs)), states, reference, whole.given)
 
 
 def undivided(network: Network) -> Part:

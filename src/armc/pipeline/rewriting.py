@@ -9,14 +9,13 @@ from torch.fx import Graph
 
 from armc.errors import ArmcError, InputError, Origin, UnsupportedError
 from armc.graph.driver import run_passes
+from armc.graph.given import Given
 from armc.graph.network import Network
 from armc.graph.symbol import copy_graph
 from armc.pipeline import describe
 from armc.pipeline.checks import ADVICE
-from armc.pipeline.routes import QAT_FORMAT_KEY
 from armc.pipeline.settings import Settings
 from armc.quantize.points import loosen_points, mark_points
-from armc.quantize.prequantized import is_quantized
 from armc.quantize.trainable import restore_origins
 from armc.registry import Pass, Tally
 
@@ -37,18 +36,18 @@ def rewrite(network: Network, settings: Settings, stages: Sequence[Sequence[Pass
     stages = stages or (first, [*first, *settings.profile.passes("fuse")])
     settings.progress("Rewriting the graph")
     imported = copy_graph(network.graph)
-    if is_quantized(network.program):
-        _keep_quantization(imported, network, settings)
+    if network.given:
+        _keep_quantization(imported, network.given, settings)
     describe.dump(settings, "0-imported", imported)
     graph, tally = copy_graph(imported), Tally()
     _run_rules(graph, stages, settings, tally)
     return Rewritten(replace(network, graph=graph), imported, settings, tally, stages)
 
 
-def _keep_quantization(graph: Graph, network: Network, settings: Settings) -> None:
+def _keep_quantization(graph: Graph, given: Given, settings: Settings) -> None:
     if not settings.target.integer:
         raise InputError(f"the model is quantized and {settings.target.name} is for float; use tosa-int or an NPU")
-    if QAT_FORMAT_KEY in network.program.state_dict:
+    if given.is_from_prepare_qat:
         restore_origins(graph)
     if refusals := mark_points(graph):
         raise UnsupportedError(settings.target.name, refusals)

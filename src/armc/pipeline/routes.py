@@ -14,10 +14,9 @@ from armc.pipeline.settings import Settings
 from armc.quantize.headroom import add_headroom
 from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized, quantize
-from armc.quantize.prequantized import OwnScales, is_quantized
+from armc.quantize.prequantized import OwnScales
 from armc.registry import Kind, Pass, Tally
 
-QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export
 _HEADROOM = {"synthetic": 1.0, "random": 0.5}
 
 
@@ -30,8 +29,8 @@ def hardware_of(target: Target) -> Hardware:
 
 class Route:
     def __init__(self, network: Network, data: Data, settings: Settings) -> None:
-        self.graph, self.settings, self.program = network.graph, settings, network.program
-        self.own = OwnScales(network) if is_quantized(network.program) else None
+        self.graph, self.settings, self.given = network.graph, settings, network.given
+        self.own = OwnScales(network, network.given) if network.given else None
         needs_data = settings.target.integer and (self.own is None or self.own.needs_data)
         self.data = data.source
         self.assumed = list(data.assumed) if needs_data else []
@@ -66,7 +65,7 @@ class Route:
         return quantized
 
     def summary(self, quantized: Quantized, is_tuned: bool) -> Quantization:
-        is_trained = is_tuned or QAT_FORMAT_KEY in self.program.state_dict
+        is_trained = is_tuned or (self.given is not None and self.given.is_from_prepare_qat)
         return Quantization(
             route="qat" if is_trained else "prequantized" if self.own else "ptq",
             data=self.source,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
@@ -20,6 +21,7 @@ Axes = tuple[int | None, ...]
 class Signature:
     def __init__(self, model: Model, original: nn.Module | None) -> None:
         program = model.program
+        assert isinstance(program, ExportedProgram)
         self.example, self.original = program.example_inputs, original
         self.tensor_examples, self.out_spec = model.example, program.call_spec.out_spec
         outputs = [spec.arg for spec in program.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]

@@ -15,7 +15,7 @@ from armc.backends.tosa import PlainTosa
 from armc.errors import InputError, Refusal, UnsupportedError
 from armc.frontend.data import Sample
 from armc.frontend.models import Model
-from armc.graph.network import Network, import_program
+from armc.graph.network import Network, network_of
 from armc.graph.symbol import origin_of
 from armc.pipeline.assembly import History, assemble
 from armc.pipeline.data import Data, gather
@@ -55,7 +55,7 @@ def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Sett
 
 def check_model(model: Model, settings: Settings) -> None:
     with open_backend(settings.target) as backend:
-        check_support(rewrite(import_program(model.program, model.input_names), settings), backend)
+        check_support(rewrite(network_of(model.program, model.input_names), settings), backend)
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def open_backend(target: Target) -> Iterator[Backend]:
 
 def open_network(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> tuple[Network, Data, list[str]]:
     """The model's network with its state, its samples, and what was assumed."""
-    network = import_program(model.program, model.input_names)
+    network = network_of(model.program, model.input_names)
     data = gather(model, network, samples, settings)
     network, guesses = with_callers_state(network, data.samples, settings.state)
     return network, data, [*settings.notes, *model.notes, *guesses]

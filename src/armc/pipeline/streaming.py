@@ -19,7 +19,6 @@ from armc.pipeline.data import Data
 from armc.pipeline.profile import load_profile
 from armc.pipeline.rewriting import changed, check_rules, rewrite
 from armc.pipeline.settings import Settings
-from armc.quantize.prequantized import is_quantized
 from armc.registry import Pass, Tally
 from armc.transforms.streaming.network import cut_into_calls, streamed
 from armc.transforms.streaming.operators import RECURRENT
@@ -41,7 +40,7 @@ def stream_network(network: Network, data: Data, settings: Settings, tally: Tall
     early = [_sparing_recurrent_layers(rule) for rule in settings.profile.passes("aten") if rule.name not in _LATER]
     rewritten = rewrite(network, replace(settings, dump=None), [early])
     windows = [data.samples[index] for index in range(min(len(data.samples), _CHECKED_WINDOWS))]
-    if not is_quantized(network.program):
+    if not network.given:
         check_rules(rewritten, Equivalence(network.reference, windows, rewritten.imported).fault_in)
     tally.add(rewritten.tally)
     try:
@@ -97,7 +96,7 @@ def _parse(text: str, network: Network) -> tuple[int, int, int]:
         raise InputError(f"--stream: the first input has the shape {list(shape)}, and so no axis {axis}")
     if not 0 < step <= shape[axis] or shape[axis] == 1:
         raise InputError(
-            f"--stream: axis {axis} of {list(shape)} has {shape[axis]} positions; name time's axis, and a step within it"
+            f"--stream: axis {axis} of {list(shape)} has {shape[axis]} positions; give time's axis and a step"
         )
     return axis % len(shape), step, shape[axis]
 

@@ -21,7 +21,7 @@ from armc.errors import ArmcError, InputError
 from armc.frontend.data import Sample, load_labels
 from armc.frontend.models import Model
 from armc.graph.driver import run_passes
-from armc.graph.network import import_program
+from armc.graph.network import network_of
 from armc.graph.symbol import dtype_of, inputs_of, is_float, outputs_of, shape_of
 from armc.pipeline import checks
 from armc.pipeline.profile import load_profile
@@ -37,7 +37,7 @@ REFERENCE_SAMPLES = 8  # the reference model takes seconds for one ImageNet pict
 def verify_build(
     build: Build, model: Model, samples: Sequence[Sample], labels: Any, reference: bool, progress: Callable[[str], None]
 ) -> Verification:
-    manifest, network = build.manifest, import_program(model.program, model.input_names)
+    manifest, network = build.manifest, network_of(model.program, model.input_names)
     given, results = inputs_of(network.graph), outputs_of(network.graph)
     count = len(results) - len(network.state)
     _require_match("takes", manifest.inputs, given[: len(model.input_names)])

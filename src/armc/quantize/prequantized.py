@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from armc.graph.formulas import formula_of
+from armc.graph.given import Given
 from armc.graph.network import Network
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import aten, copy_graph, inputs_of, is_constant, is_float, origin_of, outputs_of, scalar_of
@@ -19,21 +18,18 @@ from armc.measure.hardware import Hardware
 from armc.quantize.points import stored_grid, with_given, without_points
 from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized, quantize
-from armc.quantize.pt2e import OPS
 from armc.registry import Pass, Tally
 from armc.tosa.ir import Encoding
 
-
-def is_quantized(program: ExportedProgram) -> bool:
-    return any(getattr(node.target, "namespace", None) == "quantized_decomposed" for node in program.graph.nodes)
+_FLOAT_ERROR = 1e-6  # of a weight that a batch norm's gain was taken out of and folded back into
 
 
 class OwnScales:
     """The passes rearrange constants, so each is matched with the model's scales by its values."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, given: Given) -> None:
         self.graph, self.state_count = without_points(network.graph), len(network.state)
-        self.steps, encodings = _constant_scales(network.program)
+        self.steps, encodings = _constant_scales(given)
         for node in filter(is_constant, self._free()):
             if (encoding := next((e for e in encodings if _holds(e, node.meta["val"])), None)) is not None:
                 node.meta["given"] = encoding
@@ -92,30 +88,12 @@ def _close_loops(graph: Graph, count: int) -> None:
     graph.output_node().args = (outputs,)
 
 
-def _constant_scales(program: ExportedProgram) -> tuple[Tensor, list[Encoding]]:
+def _constant_scales(given: Given) -> tuple[Tensor, list[Encoding]]:
     """Every scale at which the model dequantizes a constant, and the encodings of those that have one scale."""
-    stored, specs = program.state_dict | program.constants, program.graph_signature.input_specs
-    known: dict[Node, Any] = {
-        node: stored[str(spec.target)].detach()
-        for node, spec in zip(inputs_of(program.graph), specs, strict=True)
-        if spec.target in stored
-    }
-    steps, encodings = [torch.ones(1)], []
-    for node in program.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and all(x in known for x in node.all_input_nodes):
-            if node.target._schema.is_mutable and node.target is not aten.detach_.default:
-                continue
-            args: Any = map_arg(node.args, known.__getitem__)
-            known[node] = node.target(*args, **map_arg(node.kwargs, known.__getitem__))
-            if node.target.overloadpacket in (OPS.dequantize_per_channel, OPS.dequantize_per_tensor):
-                steps.append(torch.as_tensor(args[1]).float().flatten())
-            if node.target.overloadpacket is OPS.dequantize_per_tensor and (
-                grid := stored_grid(float(args[1]), *map(int, args[2:5]))
-            ):
-                encodings.append(grid[0])
+    encodings = [stored[0] for grid in given.grids if (stored := stored_grid(*grid))]
     # A constant that is subtracted is added with the opposite sign.
     encodings += [replace(e, zero_point=-1 - e.zero_point) for e in encodings if e.dtype is torch.int8]
-    return torch.cat(steps).unique(), list(dict.fromkeys(encodings))
+    return torch.cat([torch.ones(1), *given.scales]).unique(), list(dict.fromkeys(encodings))
 
 
 def _holds(encoding: Encoding, data: Tensor) -> bool:
@@ -126,8 +104,8 @@ def _holds(encoding: Encoding, data: Tensor) -> bool:
 def _own_steps(rows: Tensor, scales: Tensor, otherwise: Tensor) -> Tensor:
     """For each row, the scale of which it holds 8-bit multiples."""
     wanted = rows.abs().amax(1, True) / torch.arange(1, 129)
-    nearest = scales[torch.searchsorted(scales, wanted * (1 - 3e-7)).clamp(max=len(scales) - 1)]
-    row, column = torch.isclose(nearest, wanted, 3e-7, 0).nonzero().T
+    nearest = scales[torch.searchsorted(scales, wanted * (1 - _FLOAT_ERROR)).clamp(max=len(scales) - 1)]
+    row, column = torch.isclose(nearest, wanted, _FLOAT_ERROR, 0).nonzero().T
     multiples = rows[row] / nearest[row, column, None]
     fits = (multiples - multiples.round().clamp(-128, 127)).abs().amax(1) < 1e-3
     return otherwise.scatter_reduce(0, row[fits], nearest[row, column][fits], "amin", include_self=False)
