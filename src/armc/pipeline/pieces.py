@@ -23,7 +23,7 @@ from armc.pipeline.routes import Route, hardware_of
 from armc.pipeline.settings import Settings
 from armc.quantize.points import point, with_given, without_points
 from armc.quantize.post_training import Quantized, assume_encodings
-from armc.quantize.pt2e import from_qdq, to_qdq
+from armc.quantize.pt2e import to_qdq
 from armc.registry import Tally
 from armc.tosa.driver import Rewriter
 from armc.tosa.executor import Executor
@@ -121,7 +121,7 @@ def lower_piece(piece: Piece, quantized: Quantized | None, tally: Tally, backend
     graph, settings, sample = piece.network.graph, piece.settings, piece.route.calibration.inputs(0)
     if quantized:
         module = to_qdq(quantized.graph)
-        graph = from_qdq(module)
+        graph = quantized.graph
         describe.dump(settings, "3-quantize", module.graph)
     settings.progress("Lowering to TOSA")
     lowered = _lower(graph, piece.network.pairs, settings)

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
 from armc.artifacts.tensors import describe_values
-from armc.report.layout import number, plain, section, size, some, whole, wrapped
+from armc.report.layout import figure, number, plain, section, size, some, whole, wrapped
 
 _BAR_WIDTH = 8
 _ROUTES = {"ptq": "post-training", "qat": "quantization-aware training", "prequantized": "the model's own scales"}
@@ -136,5 +136,5 @@ def _precision_rows(quantization: Quantization | None) -> Iterator[tuple[str, st
 def _errors(manifest: Manifest) -> Group:
     held_out = manifest.quantization.held_out if manifest.quantization else 0
     title = "Error against float" + (f", on {held_out} held-out sample{'s' * (held_out > 1)}" if held_out else "")
-    rows = [(error.name, f"{error.sqnr:.1f} dB SQNR") for error in manifest.errors]
+    rows = [(error.name, figure(error.sqnr, error.matches, "dB SQNR")) for error in manifest.errors]
     return section(title, [wrapped(style="cyan"), number()], rows)

@@ -16,6 +16,13 @@ def console(file: IO[str]) -> Console:
     return Console(file=file, markup=False, emoji=False, highlight=False)
 
 
+def figure(sqnr: float | None, matches: float | None, unit: str = "dB") -> str:
+    """An output's error, as far as it is known."""
+    known = [] if sqnr is None else [f"{sqnr:.1f} {unit}"]
+    known += [] if matches is None else [f"{matches:.1f}% equal"]
+    return ", ".join(known) or "not measured"
+
+
 def plain(text: str, style: str = "") -> Text:
     """Names come from users' files, so neither markup nor terminal escapes in them may take effect."""
     return Text(text.translate(_CONTROL_CHARACTERS), style)
