@@ -6,9 +6,12 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
+import yaml
 
 from armc.artifacts.containers.pte import file as pte
 from armc.artifacts.containers.pte.program import Program, tensors_in
@@ -41,6 +44,17 @@ def _runtime(problem: str) -> Iterator[Any]:
 def verify(data: bytes) -> None:
     with _runtime("ExecuTorch refuses the .pte") as runtime:
         runtime.Runtime.get().load_program(data, verification=runtime.Verification.InternalConsistency)
+
+
+@cache
+def firmware_kernels() -> frozenset[str]:
+    """The portable and the quantized ones. This computer's runtime has more, which no Cortex-M build links."""
+    tables = (
+        files("executorch") / "kernels" / name for name in ("portable/functions.yaml", "quantized/quantized.yaml")
+    )
+    entries = [entry for table in tables for entry in yaml.safe_load(table.read_text(encoding="utf-8"))]
+    names = ((entry.get("op") or entry["func"]).partition("(")[0] for entry in entries)
+    return frozenset(name if "::" in name else f"aten::{name}" for name in names)
 
 
 class HostMethod:
