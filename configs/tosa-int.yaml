@@ -14,14 +14,15 @@ add:
     - fuse-tables
     - one-window-to-linear
   quantize:
+    - remove-dead-channels
     - keep-dynamic-range
     - amplify-quiet-bands
     - factor-fourier-transforms
-    - split-weights
     - rotate-streams
     - split-by-range
     - equalize-channels
     - balance-concatenations
+    - split-weights
     - widen-signals
     - keep-pcm-steps
     - clip-ranges
