@@ -22,7 +22,7 @@ from armc.registry import Pass, Tally
 def condition(
     network: Network,
     calibration: Calibration,
-    equivalence: Equivalence,
+    equivalence: Equivalence | None,
     passes: Sequence[Pass],
     profile: Profile,
     hardware: Hardware,
@@ -40,14 +40,14 @@ def condition(
             nodes = rule.function(network.graph, calibration, hardware, **rule.options)
         for node in nodes:
             tally.record(rule, origin_of(node))
-        if nodes and (fault := equivalence.fault_in(network.graph)):
+        if nodes and equivalence and (fault := equivalence.fault_in(network.graph)):
             raise changed(f"the pass {rule.name}", fault)
     return network, calibration
 
 
 def _adapted(
-    before: Network, after: Network, calibration: Calibration, equivalence: Equivalence
-) -> tuple[Network, Calibration, Equivalence]:
+    before: Network, after: Network, calibration: Calibration, equivalence: Equivalence | None
+) -> tuple[Network, Calibration, Equivalence | None]:
     """The reference, the samples and the check, as seen through the ports that changed."""
     inputs = {at: port for at, port in enumerate(after.inputs) if port is not before.inputs[at]}
     outputs = {at: port for at, port in enumerate(after.outputs) if port is not before.outputs[at]}
@@ -64,5 +64,5 @@ def _adapted(
     return (
         replace(after, reference=reference),
         replace(calibration, samples=samples),
-        equivalence.through(inputs, outputs),
+        equivalence and equivalence.through(inputs, outputs),
     )

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 import executorch.kernels.quantized  # noqa: F401  (registers them)
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
-from executorch.runtime import Runtime
 from torch.fx import Node
 
 from armc.artifacts.containers.pte import file as pte
 from armc.artifacts.containers.pte.program import Program, Tensor, ValueList
-from armc.artifacts.containers.pte.runtime import HostMethod
+from armc.artifacts.containers.pte.runtime import HostMethod, firmware_kernels
 from armc.artifacts.containers.pte.wiring import CpuPart
 from armc.errors import ArmcError, CannotLowerError, Refusal, UnsupportedError
 from armc.frontend.files import MAX_STEPS
@@ -46,9 +45,9 @@ def kernel_program(part: Part, values: dict[Node, torch.Tensor]) -> Program:
             data = edge.to_executorch(ExecutorchBackendConfig(remove_view_copy=False)).buffer
     except Exception as error:
         raise CannotLowerError("ExecuTorch has no kernel for it either") from error
-    program, known = pte.read(data).methods[0].program, Runtime.get().operator_registry.operator_names
-    if missing := [kernel for kernel in program.kernels if kernel not in known]:
-        raise CannotLowerError(f"ExecuTorch has no kernel for it either ({', '.join(missing)})")
+    program = pte.read(data).methods[0].program
+    if missing := [kernel for kernel in program.kernels if kernel not in firmware_kernels()]:
+        raise CannotLowerError(f"ExecuTorch has no kernel for it either in firmware ({', '.join(missing)})")
     gives_scalar = any(not isinstance(call.arguments[-1], Tensor | ValueList) for call in program.calls)
     if gives_scalar or any(x.dim_order for x in program.tensors):
         raise CannotLowerError("ExecuTorch's kernels for it need dynamic shapes or another memory layout")
