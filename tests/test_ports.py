@@ -38,7 +38,7 @@ RAW = MEAN + STD * normal(160, 1, 4)
 SCALED = {
     "an input": (lambda net, x: net.body((x - MEAN) / STD), RAW, "inputs"),
     "an input that is sliced": (
-        lambda net, x: net.body(torch.cat([x[:, :1] / 800 - 126.5, x[:, 1:]], 1)),
+        lambda net, x: net.body(torch.cat([x[:, :1] / 800 - 126.5, x[:, 1:] - MEAN[1:]], 1)),
         RAW,
         "inputs",
     ),

@@ -140,7 +140,7 @@ def test_a_step_that_does_not_suit_the_strides_names_one_that_does():
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("looks ahead", "ethos-u55"), ("lstm after a delay", "ethos-u85"), ("attention", "ethos-u55")]
+    ("name", "target"), [("looks ahead", "ethos-u55"), ("gru", "ethos-u85"), ("attention", "ethos-u55")]
 )
 def test_a_stream_runs_on_the_npu(name, target):
     forward, step, ahead = JOINED[name]

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from armc.artifacts.manifest import Manifest, Stream, StreamedOutput
+from armc.artifacts.manifest import Stream, StreamedOutput
 from armc.backends.ethos_u.targets import resolve_target
 from armc.errors import InputError
 from armc.frontend.data import LazySamples, Sample
-from armc.graph.network import Network
+from armc.frontend.models import Model
+from armc.graph.network import Network, network_of
 from armc.graph.symbol import inputs_of, shape_of
 from armc.measure.equivalence import Equivalence
 from armc.pipeline.data import Data
@@ -56,12 +57,13 @@ def stream_network(network: Network, data: Data, settings: Settings, tally: Tall
     return result.network, replace(data, samples=as_calls(_some(data.samples, window // step), record)), record
 
 
-def as_streamed(network: Network, windows: Sequence[Sample], manifest: Manifest) -> tuple[Network, Sequence[Sample]]:
-    """The float network and the calls that a streamed build is held against."""
-    assert manifest.stream is not None
-    target, stream = resolve_target("tosa-fp"), manifest.stream
+def as_streamed(model: Model, windows: Sequence[Sample], stream: Stream) -> tuple[Model, Sequence[Sample]]:
+    """The float model and the calls that a streamed build is held against."""
+    target = resolve_target("tosa-fp")
     settings = Settings(target, load_profile(target.default_profile), stream=f"{stream.axis}:{stream.step}")
-    return stream_network(network, Data(windows), settings, Tally())[0], as_calls(windows, stream)
+    network, *_ = stream_network(network_of(model.program, model.input_names), Data(windows), settings, Tally())
+    calls = as_calls(windows, stream)
+    return replace(model, program=network, example=calls[0]), calls
 
 
 def _sparing_recurrent_layers(rule: Pass) -> Pass:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.driver import erase_unused
+from armc.graph.formulas import lookup
 from armc.graph.primitives import VIEWS, WEIGHTED, channel_axis, shrunk
 from armc.graph.symbol import (
     arguments,
@@ -33,15 +34,27 @@ class Affine(NamedTuple):
         return Affine(*(shrunk(function(part.expand(shape))) for part in self))
 
 
+_UNCHANGED = Affine(torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64))
+
+
 def ill_conditioning(affine: Affine) -> float:
     """How many times finer the steps of the quietest feature are than those of one scale for all."""
     return ((affine.gain.abs() + affine.offset.abs()).max() / affine.gain.abs().min()).item()
 
 
-def _constant_operand(node: Any) -> Tensor | None:
-    if node.target in (aten.mul.Tensor, aten.add.Tensor) and is_constant(node.args[1]) and not node.kwargs:
-        return node.args[1].meta["val"].double() if shape_of(node.args[0]) == shape_of(node) else None
-    return None
+def _own_affine(node: Any) -> Affine | None:
+    """What a node does to its first operand, if it only scales and shifts it."""
+    if node.target is lookup and all(name in ("mul", "add") for name, _ in node.args[1]):
+        start, first, second = lookup(torch.arange(3, dtype=torch.float64), node.args[1])
+        return Affine(first - start, start) if torch.isclose(second - first, first - start) else None
+    if node.target not in (aten.mul.Tensor, aten.add.Tensor) or not is_constant(node.args[1]) or node.kwargs:
+        return None
+    if shape_of(node.args[0]) != shape_of(node):
+        return None
+    constant = node.args[1].meta["val"].double()
+    return (
+        _UNCHANGED._replace(gain=constant) if node.target is aten.mul.Tensor else _UNCHANGED._replace(offset=constant)
+    )
 
 
 def _per_channel(affine: Affine, layer: Any, shape: tuple[int, ...]) -> Affine | None:
@@ -51,32 +64,38 @@ def _per_channel(affine: Affine, layer: Any, shape: tuple[int, ...]) -> Affine |
     return Affine(*(part.flatten().expand(shape[axis]) for part in parts))
 
 
-def _carried(user: Any, affine: Affine) -> Affine | None:
+def _carried(user: Any, operand: Node, affine: Affine) -> Affine | None:
     """The affine of a user's result, if it only moves, scales or shifts its operand."""
     if user.target in (*VIEWS, aten.slice.Tensor):
         return affine.moved(lambda part: user.target(part, *user.args[1:]), shape_of(user.args[0]))
-    if (constant := _constant_operand(user)) is None:
-        return None
-    if user.target is aten.add.Tensor:
-        return Affine(affine.gain, affine.offset + constant)
-    return Affine(affine.gain * constant, affine.offset * constant)
+    if user.target is aten.cat.default:
+        pieces = [(shape_of(x), affine if x is operand else _UNCHANGED) for x in user.args[0]]
+        gains, offsets = zip(*([part.expand(shape) for part in each] for shape, each in pieces), strict=True)
+        return Affine(shrunk(torch.cat(gains, user.args[1])), shrunk(torch.cat(offsets, user.args[1])))
+    own = _own_affine(user)
+    return own and Affine(affine.gain * own.gain, affine.offset * own.gain + own.offset)
 
 
 def _columns(user: Any, affine: Affine) -> Affine | None:
-    """What a layer can take into its weights and bias. Padding would stand for the offset, and not for zero."""
-    if user.target not in WEIGHTED:
+    """The affine as a layer can take it into its weights and bias."""
+    if user.target not in WEIGHTED or not affine.gain.all():
         return None
-    is_padded = user.target is aten.conv2d.default and any(user.args[4])
-    return None if is_padded and affine.offset.any() else _per_channel(affine, user, shape_of(user.args[0]))
+    return _per_channel(affine, user, shape_of(user.args[0]))
+
+
+def _is_padded(layer: Any) -> bool:
+    return layer.target is aten.conv2d.default and any(layer.args[4])
 
 
 def _restorations(node: Node, affine: Affine) -> Iterator[tuple[Node, Affine]]:
     """The operators that need the model's own values."""
     for user in node.users:
-        if carried := _carried(user, affine):
+        if carried := _carried(user, node, affine):
             yield from _restorations(user, carried)
         elif not _columns(user, affine):
             yield user, affine
+        elif _is_padded(user):
+            yield user, _UNCHANGED._replace(offset=affine.offset / affine.gain)
 
 
 def is_absorbed(node: Node, affine: Affine, worst: float) -> bool:
@@ -85,14 +104,16 @@ def is_absorbed(node: Node, affine: Affine, worst: float) -> bool:
     return all(ill_conditioning(left) <= max(worst, 4) and not decides(user) for user, left in restored)
 
 
-def substitute(node: Node, affine: Affine, stored: Tensor | None = None) -> None:
+def substitute(node: Any, affine: Affine, stored: Tensor | None = None) -> None:
     """Makes the users of `node` compute the same from `stored`; for an input, that is the input itself from now on."""
     stored = tensor_of(node) if stored is None else stored
     for user in list(node.users):
         before = user.prev
         with node.graph.inserting_before(user), torch.inference_mode():
-            carried, result = _carried(user, affine), stored
-            if carried and _constant_operand(user) is None:
+            carried, result = _carried(user, node, affine), stored
+            if user.target is aten.cat.default:
+                result = call_like(user, [stored if x is node else tensor_of(x) for x in user.args[0]], user.args[1])
+            elif carried and not _own_affine(user):
                 result = call_like(user, stored, *user.args[1:])
             elif columns := _columns(user, affine):
                 user.replace_all_uses_with(node_of(node.graph, _reading(user, stored, columns)))
@@ -113,7 +134,10 @@ def _reading(layer: Any, stored: Tensor, columns: Affine) -> Tensor:
         factors = values.reshape(groups, 1, -1, *[1] * (weight.dim() - 2))
         return (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
 
-    bias = bias + times(columns.offset).flatten(1).sum(1)
+    if _is_padded(layer):  # in the bias, the offset would count at the padding too
+        stored = stored + (columns.offset / columns.gain).float()[:, None, None]
+    else:
+        bias = bias + times(columns.offset).flatten(1).sum(1)
     return call_like(layer, stored, times(columns.gain).float(), bias.float(), *geometry)
 
 
@@ -135,10 +159,8 @@ def normalized(node: Any, affine: Affine, is_private: bool = True) -> Tensor:
             pieces.append(normalized(piece, inner, is_private))
             start += length
         return call_like(node, pieces, axis)
-    if (constant := _constant_operand(node)) is not None and constant.all():
-        if node.target is aten.add.Tensor:
-            return normalized(source, Affine(affine.gain, affine.offset - constant), is_private)
-        return normalized(source, Affine(affine.gain / constant, affine.offset / constant), is_private)
+    if (own := _own_affine(node)) and own.gain.all():
+        return normalized(source, Affine(affine.gain / own.gain, (affine.offset - own.offset) / own.gain), is_private)
     if node.target in WEIGHTED and is_private and (rows := _per_channel(affine, node, shape)):
         x, weight, bias, *geometry = arguments(node)
         weight = weight / rows.gain.reshape(-1, *[1] * (weight.dim() - 1))
