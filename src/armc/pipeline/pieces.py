@@ -18,11 +18,13 @@ from armc.lowering.view import View
 from armc.measure.equivalence import Equivalence
 from armc.pipeline import checks, describe
 from armc.pipeline.conditioning import condition
+from armc.pipeline.pictures import pixel_passes
 from armc.pipeline.rewriting import Rewritten, check_rules
 from armc.pipeline.routes import Route, hardware_of
 from armc.pipeline.settings import Settings
 from armc.quantize.points import point, with_given, without_points
 from armc.quantize.post_training import Quantized, assume_encodings
+from armc.quantize.prequantized import OwnScales
 from armc.quantize.pt2e import to_qdq
 from armc.registry import Tally
 from armc.tosa.driver import Rewriter
@@ -101,16 +103,21 @@ def prepare(rewritten: Rewritten, route: Route) -> Piece:
     network, settings = rewritten.network, rewritten.settings
     samples = _spread_samples(route, _CHECKED_SAMPLES)
     tally = rewritten.tally.copy()
+    hardware, pixels = hardware_of(settings.target), pixel_passes(settings)
     if route.own:
         check_rules(rewritten, partial(checks.fault_between_points, rewritten.imported, samples[0]))
+        if pixels:  # its roundings would flip in a float check
+            network, route.calibration = condition(
+                network, route.calibration, None, pixels, settings.profile, hardware, tally
+            )
+            route.graph, route.own = network.graph, OwnScales(network)
         return Piece(network, route, settings, tally)
     equivalence = Equivalence(network.reference, samples, rewritten.imported)
     check_rules(rewritten, equivalence.fault_in)
     if settings.target.integer:
         passes = route.passes("transform", "adapter") if _may_scale_features(settings) else route.passes("transform")
-        hardware = hardware_of(settings.target)
         network, route.calibration = condition(
-            network, route.calibration, equivalence, passes, settings.profile, hardware, tally
+            network, route.calibration, equivalence, [*pixels, *passes], settings.profile, hardware, tally
         )
         route.graph = network.graph
     return Piece(network, route, settings, tally)
