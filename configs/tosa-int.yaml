@@ -14,6 +14,7 @@ add:
     - fuse-tables
     - one-window-to-linear
   quantize:
+    - scale-features
     - remove-dead-channels
     - keep-dynamic-range
     - amplify-quiet-bands
