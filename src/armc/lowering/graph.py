@@ -101,7 +101,7 @@ def _input(g: Context, order: tuple[int, ...]) -> View:
     _check_shape(g.shape)
     plain = tuple(sorted(order))
     view = View(g.input((), g.out), g.shape, order)
-    order = plain if view.is_stored_as(plain) else order
+    order = g.node.meta.get("fixed_order") or (plain if view.is_stored_as(plain) else order)
     return View(g.input(_within_rank([g.shape[axis] for axis in order]), g.out), g.shape, order)
 
 
