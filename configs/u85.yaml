@@ -14,6 +14,7 @@ add:
     - reduce-strides
     - reduce-dilations
     - fill-mac-array
+    - keep-image-shapes
     - shuffle-by-concat
     - avoid-transposes
     - copy-pieces

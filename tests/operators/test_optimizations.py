@@ -61,13 +61,13 @@ CASES = [
     ("fold-sums-into-weights", "u55", Function(dense_sum, conv(16, 16), conv(16, 16), conv(32, 16)), IMAGE),
     ("affine-to-depthwise", "u55", nn.BatchNorm2d(16), IMAGE),
     ("fuse-tables", "u55", F.mish, IMAGE),
-    ("stage-constants", "u55", lambda x: x.maximum(fixed(32)), TOKENS),
+    ("stage-constants", "u55", lambda x: x.maximum(fixed(16, 1, 1)), IMAGE),
     ("avoid-pooling-unit", "u85", torch.sigmoid, IMAGE),
     ("fold-padding", "u55", nn.Sequential(nn.ZeroPad2d((2, 0, 2, 0)), conv(16, 16, 3, padding=0)), IMAGE),
     ("reduce-strides", "u55", conv(3, 16, 8, stride=8, padding=0), (1, 3, 64, 64)),
     ("reduce-dilations", "u85", nn.Conv1d(16, 16, 3, dilation=8), (1, 16, 128)),
     ("sink-reshapes", "u55", Function(shortcut, nn.Conv1d(32, 32, 3, dilation=4)), (1, 32, 128)),
-    ("fill-mac-array", "u55", conv(3, 32, 7, stride=2), (1, 3, 64, 64)),
+    ("fill-mac-array", "u85", conv(3, 32, 7, stride=2), (1, 3, 64, 64)),
     ("shuffle-by-concat", "u85", nn.Sequential(conv(16, 64, 3), nn.PixelShuffle(2)), IMAGE),
     ("transpose-weights", "u85", Function(shuffled, conv(16, 16), conv(32, 8)), IMAGE),
     ("avoid-transposes", "u85", Function(shuffled, conv(16, 16), conv(32, 32, 3, groups=32)), IMAGE),
@@ -97,7 +97,7 @@ def test_a_pass_keeps_the_numbers_and_saves_cycles(harness, tmp_path, name, vari
 
 
 def test_every_npu_pass_of_the_u85_has_a_case():
-    tested_elsewhere = {"pad-by-concat", "split-channels", "compute-in-stripes"}
+    tested_elsewhere = {"pad-by-concat", "split-channels", "compute-in-stripes", "keep-image-shapes"}
     assert {rule.name for rule in load_profile("u85").passes("npu")} <= {case[0] for case in CASES} | tested_elsewhere
 
 
@@ -116,6 +116,40 @@ def test_stripes_keep_the_numbers_and_save_sram(harness, tmp_path, variant):
     whole = harness.compile(DECODER, variant, optimize="size", profile=without("compute-in-stripes", tmp_path))
     assert "compute-in-stripes" in applied(build)
     assert build.manifest.estimate.scratch < 0.8 * whole.manifest.estimate.scratch
+
+
+def separable(channels, kernel):
+    padding = [size // 2 for size in kernel]
+    return nn.Conv2d(channels, channels, kernel, padding=padding, groups=channels), conv(channels, channels), nn.ReLU()
+
+
+def two_blocks(stem, first, down, skip, x):
+    x = stem(x).relu()
+    x = (x + first(x)).relu()
+    return down(x) + skip(x)
+
+
+SMALL = [
+    (
+        "compute-in-stripes",
+        nn.Sequential(conv(1, 64, 3), *separable(64, (3, 3)), nn.AdaptiveAvgPool2d(1)),
+        (1, 1, 32, 6),
+    ),
+    (
+        "compute-in-stripes",
+        Function(two_blocks, conv(3, 16, 3), conv(16, 16, 3), conv(16, 32, 3, stride=2), conv(16, 32, stride=2)),
+        (1, 3, 32, 32),
+    ),
+    ("keep-image-shapes", nn.Sequential(conv(8, 128), *separable(128, (3, 1)), conv(128, 8)), (1, 8, 100, 1)),
+]
+
+
+@pytest.mark.parametrize(("name", "model", "shape"), SMALL, ids=["into_an_average", "through_a_fork", "tall_image"])
+def test_the_smallest_schedule_holds_no_pair_of_whole_tensors(harness, tmp_path, name, model, shape):
+    case = Case(name, model, shape, slack=8)
+    build = harness.verify(case, "u55", optimize="size")
+    plain = harness.compile(case, "u55", optimize="size", profile=without(name, tmp_path))
+    assert build.manifest.estimate.scratch < 0.8 * plain.manifest.estimate.scratch
 
 
 def test_a_residual_sum_is_left_unchained_where_that_saves_sram(harness):

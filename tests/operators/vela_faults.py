@@ -141,8 +141,9 @@ def slice_then_product():
 
 @fault("u55")
 def slice_then_cancelled_transpose():
-    rows = g.reshape(g.narrow(g.input(IMAGE, INT8), 1, 6, 2), (2, 8, 16))
-    return g.matmul(g.input(rows.shape, INT8), g.transpose(rows, (0, 2, 1)))
+    part = g.narrow(g.input(IMAGE, INT8), 1, 6, 2)
+    first, second = (g.reshape(x, (2, 8, 16)) for x in (narrow("ADD", part, g.full_like(part, 1)), part))
+    return g.matmul(first, g.transpose(second, (0, 2, 1)))
 
 
 @fault("u55")

@@ -11,13 +11,15 @@ from armc.backends.ethos_u.vela import Vela
 from armc.registry import Pass, Tally
 from armc.tosa.ir import Graph
 
-_SMALLEST_STRIPE = 4096  # bytes; below it the operators' start-up outweighs them
+_SMALLEST_STRIPE = 2048  # bytes; below it the operators' start-up outweighs them
+_THIN_STRIPES = ((1, 6), (1, 16), (2, 16), (4, 16))  # by how much the largest tensor shrinks, and in how many parts
 # The passes that only save cycles or memory.
 _OPTIONAL = (
     "avoid-pooling-unit",
     "stage-constants",
     "reduce-across-pixels",
     "fill-mac-array",
+    "keep-image-shapes",
     "shuffle-by-concat",
     "avoid-transposes",
     "copy-pieces",
@@ -51,11 +53,13 @@ def alternatives(graph: Graph, vela: Vela, passes: Sequence[Pass], tally: Tally)
         bases.append(finished(*rewriter(given, is_final=False)))
     found = [finished(*rewriter(base)) for base in bases]
     largest, room = largest_tensor(graph), affordable_runs(graph) // 2
-    trials = [(base, int((largest - 1) / parts)) for base in bases for parts in (1, 2, 4, 1.5, 8)]
+    trials = [(base, int((largest - 1) / parts), 0) for base in bases for parts in (1, 2, 4, 1.5, 8)]
+    trials += [(bases[-1], int((largest - 1) / parts), count) for parts, count in _THIN_STRIPES]
+    trials = [trial for trial in trials if trial[1] >= _SMALLEST_STRIPE][: max(room - len(bases), 1)]
     for rule in (rule for rule in passes if WHOLE_GRAPH in rule.operators):
-        for base, limit in [trial for trial in trials if trial[1] >= _SMALLEST_STRIPE][: max(room - len(bases), 1)]:
+        for base, limit, least_count in trials:
             g, counts = rewriter(base)
-            changed = rule.function(g, limit, **rule.options)
+            changed = rule.function(g, limit, least_count, **rule.options)
             if changed and len(g.graph.operators()) < 4 * len(base.graph.operators()) + 300:
                 for value in changed:
                     counts.record(rule, value.origin)

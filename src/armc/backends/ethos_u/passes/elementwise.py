@@ -8,7 +8,6 @@ from armc.backends.ethos_u.passes.copies import WORTH_A_PASS, copied, is_fresh
 from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, Recipe
 from armc.registry import rewrites
 from armc.tosa.builder import factors_of
-from armc.tosa.executor import ELEMENTWISE
 from armc.tosa.ir import Value
 
 _POOLED_CHANNELS = 8
@@ -16,6 +15,10 @@ _POOLED_CHANNELS = 8
 
 def is_widened(x: Value) -> bool:
     return x.op == "RESCALE" and x.dtype is torch.int32 and x.inputs[0].dtype in NARROW
+
+
+def as_stored(x: Value) -> Value:
+    return x.inputs[0] if is_widened(x) else x
 
 
 def as_product(g: NpuRewriter, rescale: Value) -> Value:
@@ -44,28 +47,40 @@ def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
     return g.repeat(value, copied(g, x))
 
 
-@rewrites("npu", *(ELEMENTWISE - {"RESCALE", "CLAMP", "TABLE", "CAST", "IDENTITY"}))
+def _staged(g: NpuRewriter, constant: Value) -> Value:
+    """Vela folds a copy of a constant away, but not a CONCAT of its halves."""
+    x = g.reshape(constant, (1, 1, 1, -1) if constant.size <= 65536 else constant.shape)  # in long bursts
+    axis, length = next((axis, length) for axis, length in enumerate(x.shape) if length > 1)
+    halves = g.narrow(x, axis, 0, length // 2), g.narrow(x, axis, length // 2, (length + 1) // 2)
+    return g.reshape(Value("CONCAT", halves, x.shape, x.encoding, {"axis": axis}, g.origin), constant.shape)
+
+
+@rewrites("npu", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
 def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
     """a constant operand in slow memory -> a copy of it in SRAM"""
-    # The elementwise unit reads in short bursts, and a broadcast operand again and again. A copy reads it once.
-    if g.target.weight_bytes_per_cycle >= 2:
+    # The elementwise unit reads a broadcast operand again and again, in short bursts. A copy reads it once.
+    x, constant = sorted(map(as_stored, value.inputs), key=lambda operand: operand.is_constant)
+    is_broadcast = constant.is_constant and 1 < constant.size < value.size and x.dtype is constant.dtype
+    if g.target.weight_bytes_per_cycle >= 2 or not is_broadcast or x.is_constant:
         return None
 
-    def staged(x: Value) -> Value:
-        if is_widened(x):
-            return x if (source := staged(x.inputs[0])) is x.inputs[0] else g.repeat(x, source)
-        if not x.is_constant or x.size == 1 or value.size < 64:
-            return x
-        whole, x = x.shape, g.reshape(x, (1, 1, 1, -1) if x.size <= 65536 else x.shape)  # in long bursts
-        half = next(axis for axis, length in enumerate(x.shape) if length > 1)
-        pieces = (
-            g.narrow(x, half, 0, x.shape[half] // 2),
-            g.narrow(x, half, x.shape[half] // 2, (x.shape[half] + 1) // 2),
-        )
-        return g.reshape(Value("CONCAT", pieces, x.shape, x.encoding, {"axis": half}, g.origin), whole)
+    def alike(x: Value, operand: Value) -> Value:
+        """An operation that takes about as long."""
+        if x.dtype not in NARROW:
+            return g.elementwise("ADD", x, operand)
+        op = "ADD" if value.op in ("ADD", "SUB") else "MAXIMUM"  # before the repairs, Vela would make two of a MUL
+        return g.rescale(g.elementwise(op, g.widen(x), g.widen(operand)), 1, x.encoding)
 
-    inputs = tuple(map(staged, value.inputs))
-    return None if inputs == value.inputs else g.repeat(value, *inputs)
+    forms = [lambda x: alike(x, constant), lambda x: alike(x, _staged(g, constant))]
+    if not g.cheapest((value.op, constant.shape), x, forms):
+        return None
+
+    def staged(operand: Value) -> Value:
+        if as_stored(operand) is not constant:
+            return operand
+        return _staged(g, constant) if operand is constant else g.repeat(operand, _staged(g, constant))
+
+    return g.repeat(value, *map(staged, value.inputs))
 
 
 @rewrites("npu", "REDUCE_MAX")

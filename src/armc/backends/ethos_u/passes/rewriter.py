@@ -15,7 +15,8 @@ from armc.tosa.ir import Graph, Value
 Recipe = Callable[[Value], Value]
 
 NARROW = (torch.int8, torch.int16)  # the types of tensors in memory; wider ones stay inside an operation
-WHOLE_GRAPH = "GRAPH"  # in place of an operator: the pass gets a size in bytes, and returns the values that it changed
+# In place of an operator. The pass gets a size in bytes and a least count of parts, and returns what it changed.
+WHOLE_GRAPH = "GRAPH"
 
 _FLASH_CYCLES = 0.25  # what a byte of flash counts for
 _MIN_GAIN = 0.95

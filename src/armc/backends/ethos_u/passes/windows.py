@@ -197,6 +197,22 @@ def fill_mac_array(g: NpuRewriter, value: Value) -> Value | None:
     return y
 
 
+@rewrites("npu", "RESCALE")
+def keep_image_shapes(g: NpuRewriter, value: Value) -> Value | None:
+    """a 1x1 convolution on a tall image's pixels laid in rows -> one on the image, which Vela can cascade"""
+    x = value.inputs[0].inputs[0] if value.inputs[0].op == "CONV2D" else None
+    if x is None or not g.private(x, "RESHAPE") or value.inputs[0].attrs.get("settled"):
+        return None
+    (image,) = x.inputs
+    is_taller = len(image.shape) == 4 and image.shape[::3] == x.shape[::3] and image.shape[1] > x.shape[1]
+    if not is_taller or (found := Convolution.match(value)) is None or not found[0].is_pointwise:
+        return None
+    if g.reshapes:  # rows fill the MAC array better, so both forms are tried
+        g.has_reshaped = True
+        return None
+    return found[0].build(g, g.relabel(image, x.encoding))
+
+
 @rewrites("npu", "TRANSPOSE")
 def shuffle_by_concat(g: NpuRewriter, value: Value) -> Value | None:
     """convolution, pixel shuffle -> a convolution for each row of a block, written into one CONCAT"""

@@ -9,7 +9,7 @@ import math
 import torch
 
 from armc.backends.ethos_u.passes.copies import copied
-from armc.backends.ethos_u.passes.elementwise import is_widened
+from armc.backends.ethos_u.passes.elementwise import as_stored, is_widened
 from armc.backends.ethos_u.passes.rewriter import NARROW, NpuRewriter, repairs
 from armc.tosa.builder import Builder, replaced
 from armc.tosa.cleanup import under_reshapes
@@ -24,10 +24,6 @@ _MOVING = (*_JOINING, "SLICE", "RESHAPE", "TRANSPOSE", "REVERSE", "GATHER")
 def _copy_under(g: NpuRewriter, x: Value, source: Value) -> Value:
     """`x`, which is made of `source` by widening and reshaping, made of a copy of it."""
     return copied(g, x) if x is source else g.repeat(x, _copy_under(g, x.inputs[0], source))
-
-
-def _as_stored(x: Value) -> Value:
-    return x.inputs[0] if is_widened(x) else x
 
 
 def _is_fused_rescale(g: NpuRewriter, value: Value) -> bool:
@@ -58,7 +54,7 @@ def _keeps_windows(g: NpuRewriter, value: Value) -> bool:
 @repairs()
 def copy_slices(g: NpuRewriter, value: Value) -> Value | None:
     """a SLICE whose reader would lose it -> a copy of the slice"""
-    sources = [under_reshapes(_as_stored(x)) for x in value.inputs]
+    sources = [under_reshapes(as_stored(x)) for x in value.inputs]
     if all(source.op != "SLICE" for source in sources):
         return None
     if value.op in (*_JOINING, "SLICE", "RESHAPE", "GATHER") or _keeps_windows(g, value):
@@ -108,7 +104,7 @@ def copy_reshaped_operands(g: NpuRewriter, value: Value) -> Value | None:
         exposed = 1 if all(x.size < value.size for x in value.inputs) else 0
 
     def safe(x: Value) -> Value:
-        stored = _as_stored(x)
+        stored = as_stored(x)
         is_reshaped = any(user.op == "RESHAPE" for user in g.users[stored])
         is_shared_view = stored.op == "RESHAPE" and g.readers[stored.inputs[0]] > 1
         return _copy_under(g, x, stored) if is_reshaped or is_shared_view else x
@@ -120,7 +116,7 @@ def copy_reshaped_operands(g: NpuRewriter, value: Value) -> Value | None:
 @repairs(*ELEMENTWISE)
 def spread_first_scalars(g: NpuRewriter, value: Value) -> Value | None:
     """a scalar as the first operand above rank 4, which Vela takes for the whole tensor -> a row of it"""
-    first = _as_stored(value.inputs[0])
+    first = as_stored(value.inputs[0])
     if len(value.shape) <= 4 or first.size > 1 or value.size == 1 or len(value.inputs) != 2:
         return None
     axis = max(axis for axis, length in enumerate(value.shape) if length > 1)
