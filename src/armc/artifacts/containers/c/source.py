@@ -18,7 +18,7 @@ from armc.errors import InputError
 
 _CACHE_LINE = 32  # invalidating an area that shares one would lose its neighbour's data
 
-# Upper bounds for a Cortex-M55 at -Os, without the self-test. scripts/run-on-qemu.sh holds the code to them.
+# Upper bounds for a Cortex-M55 at -Os, without the self-test. scripts/run_on_qemu.py holds the code to them.
 _CODE_BYTES = 512
 _BYTES_PER_TENSOR = 20  # an accessor, or a row in the table of states
 
@@ -39,7 +39,8 @@ class Source:
 
     @property
     def planned(self) -> int:
-        return self.arena_size - align(self.arena.scratch) + self.state_size
+        padding = -self.arena.fast_scratch % _CACHE_LINE
+        return self.arena_size - align(self.arena.scratch) + padding + self.state_size
 
     @property
     def runtime(self) -> int:
@@ -86,7 +87,7 @@ class Source:
             "ALIGNMENT": _CACHE_LINE,
             "ARENA_SIZE": self.arena_size,
             "SCRATCH_SIZE": arena.scratch,
-            "FAST_SCRATCH_SIZE": arena.fast_scratch,
+            "FAST_SCRATCH_SIZE": align(arena.fast_scratch, _CACHE_LINE),
             "STATE_SIZE": self.state_size,
             "COMMANDS_SIZE": len(arena.command_stream),
             "WEIGHTS_SIZE": len(arena.weights),
