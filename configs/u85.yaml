@@ -13,6 +13,7 @@ add:
     - split-channels
     - reduce-strides
     - reduce-dilations
+    - depthwise-to-dense
     - fill-mac-array
     - keep-image-shapes
     - shuffle-by-concat

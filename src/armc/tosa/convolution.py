@@ -76,6 +76,11 @@ class Convolution:
         factors = None if self.factors is None else self.factors[index]
         return replace(self, weight=self.weight[index], bias=self.bias[index], factors=factors)
 
+    def dense(self, inputs: int) -> Convolution:
+        """A depthwise layer on so many channels as an ordinary one, with zeros between them."""
+        diagonal = torch.eye(inputs, dtype=self.weight.dtype).repeat_interleave(len(self.weight) // inputs, 0)
+        return replace(self, weight=self.weight * diagonal[:, None, None], depthwise=False)
+
     def build(self, g: Builder, x: Value) -> Value:
         # An axis with one tap has no dilation, and one with one output has no stride.
         dilation = tuple(d if k > 1 else 1 for d, k in zip(self.dilation, self.kernel, strict=True))

@@ -18,6 +18,7 @@ _OPTIONAL = (
     "avoid-pooling-unit",
     "stage-constants",
     "reduce-across-pixels",
+    "depthwise-to-dense",
     "fill-mac-array",
     "keep-image-shapes",
     "shuffle-by-concat",

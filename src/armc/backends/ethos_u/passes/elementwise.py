@@ -61,7 +61,7 @@ def stage_constants(g: NpuRewriter, value: Value) -> Value | None:
     # The elementwise unit reads a broadcast operand again and again, in short bursts. A copy reads it once.
     x, constant = sorted(map(as_stored, value.inputs), key=lambda operand: operand.is_constant)
     is_broadcast = constant.is_constant and 1 < constant.size < value.size and x.dtype is constant.dtype
-    if g.target.weight_bytes_per_cycle >= 2 or not is_broadcast or x.is_constant:
+    if g.is_final or g.target.weight_bytes_per_cycle >= 2 or not is_broadcast or x.is_constant:
         return None
 
     def alike(x: Value, operand: Value) -> Value:

@@ -14,6 +14,7 @@ from armc.tosa.ir import Value
 
 MAX_STRIDE, MAX_DILATION = 3, 2  # beyond them Vela issues one operation per output pixel or per phase
 _MAX_PRICED_WEIGHTS = 1 << 17  # a layer with more waits for them, whatever its form
+_FEW_CHANNELS = 16
 _WORTH_ASKING = 1 << 12  # output elements
 
 
@@ -161,6 +162,22 @@ def reduce_dilations(g: NpuRewriter, value: Value) -> Value | None:
         return _by_phases(g, layer, x)
     forms = [lambda x, form=form: form(g, layer, x) for form in (_by_phases, _spread)]
     return forms[g.cheapest(layer.geometry, x, forms)](x)
+
+
+@rewrites("npu", "RESCALE")
+def depthwise_to_dense(g: NpuRewriter, value: Value) -> Value | None:
+    """a depthwise convolution of few channels -> an ordinary one, with zeros between the channels"""
+    # A depthwise layer keeps only a small part of the MAC array busy, and with several outputs for an input Vela
+    # also transposes around it.
+    if value.inputs[0].op != "DEPTHWISE_CONV2D" or value.inputs[0].inputs[0].shape[3] > _FEW_CHANNELS:
+        return None
+    if g.is_final or value.size < _WORTH_ASKING or (found := Convolution.match(value)) is None:
+        return None
+    layer, x = found
+    if max(layer.stride) > MAX_STRIDE or max(layer.dilation) > MAX_DILATION:
+        return None
+    forms = [lambda x: layer.build(g, x), lambda x: layer.dense(x.shape[3]).build(g, x)]
+    return forms[1](x) if g.cheapest(("dense", layer.geometry), x, forms) else None
 
 
 @rewrites("npu", "RESCALE")

@@ -63,9 +63,7 @@ def _as_dense(g: NpuRewriter, layer: Convolution, x: Value) -> Value:
     for first in range(0, x.shape[3], _GROUP):
         count = min(_GROUP, x.shape[3] - first)
         part = layer.channels(slice(first * multiplier, (first + count) * multiplier))
-        diagonal = torch.eye(count, dtype=torch.int8).repeat_interleave(multiplier, 0)[:, None, None]
-        dense = replace(part, weight=part.weight * diagonal, depthwise=False)
-        pieces.append(dense.build(g, g.narrow(x, 3, first, count)))
+        pieces.append(part.dense(count).build(g, g.narrow(x, 3, first, count)))
     return g.concat(pieces, 3)
 
 
