@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from armc.errors import CannotLowerError, Origin, Refusal, UnsupportedError
+from armc.errors import CannotLowerError, InputError, Origin, Refusal, UnsupportedError
 from armc.graph.driver import erase_unused
 from armc.graph.given import Given, given_by
 from armc.graph.symbol import Symbol, aten, call, copy_graph, node_of, out_of_place, outputs_of, placeholder
@@ -90,10 +90,6 @@ class Network:
     def pairs(self) -> list[tuple[int, int]]:
         return [(state.input, state.output) for state in self.states]
 
-    @property
-    def eager(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        return self.reference
-
 
 def held_states(initial: Mapping[str, Tensor], inputs: int, outputs: int) -> list[State]:
     """The model's own state, for a graph that has this many inputs and outputs before it."""
@@ -119,6 +115,7 @@ def network_of(source: ExportedProgram | Network, input_names: Sequence[str]) ->
 
 
 def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Network:
+    _refuse_unusable(program)
     if not _mutations_are_local(program):
         program = program.run_decompositions({})
     stored, graph = program.state_dict | program.constants, Graph()
@@ -139,6 +136,21 @@ def import_program(program: ExportedProgram, input_names: Sequence[str]) -> Netw
     outputs = [Port(f"output_{index}") for index in range(len(outputs_of(graph)) - len(state))]
     states = held_states(state, len(input_names), len(outputs))
     return Network(graph, list(map(Port, input_names)), outputs, states, in_pytorch(exported), given_by(program))
+
+
+def _refuse_unusable(program: ExportedProgram) -> None:
+    stored, signature = program.state_dict | program.constants, program.graph_signature
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        is_learned = spec.kind is InputKind.PARAMETER or str(spec.target).endswith(("running_mean", "running_var"))
+        if is_learned and node.users and not stored[str(spec.target)].isfinite().all():
+            raise InputError(
+                f"{spec.target} holds NaN or infinity, as after training diverges; use an earlier checkpoint"
+            )
+    results = [getattr(spec.arg, "value", 0) for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    if all(result is None for result in results):
+        raise InputError("the model has no output; let its forward return a tensor")
+    if text := next((result for result in results if isinstance(result, str)), None):
+        raise InputError(f"the model has the text {text!r} among its outputs; return only tensors and numbers")
 
 
 def _input_values(program: ExportedProgram) -> list[tuple[InputSpec, Any]]:

@@ -122,6 +122,3 @@ def check_identical(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> Non
 def stored_inputs(variant: Variant, lowered: Lowered, sample: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(variant.used, variant.graph.inputs, strict=True)
     return [stored(sample[place], lowered.inputs[place]).to(x.dtype).reshape(x.shape) for place, x in pairs]
-
-
-check_rewrites = check_close

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
 from armc.artifacts.tensors import describe_values
-from armc.report.layout import figure, number, plain, section, size, some, whole, wrapped
+from armc.report.layout import ModulePath, figure, number, plain, section, size, some, whole, wrapped
 
 _BAR_WIDTH = 8
 _ROUTES = {"ptq": "post-training", "qat": "quantization-aware training", "prequantized": "the model's own scales"}
@@ -98,7 +98,7 @@ def _layers(manifest: Manifest) -> Group:
     longest = max((layer.cycles for layer in manifest.layers), default=0) or 1
     rows: list[list[RenderableType]] = [
         [
-            layer.module or "(top)",
+            ModulePath(layer.module or "(top)"),
             f"{layer.cycles:,}",
             "━" * round(_BAR_WIDTH * layer.cycles / longest),
             f"{layer.mac_use:.0%}",

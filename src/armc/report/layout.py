@@ -1,10 +1,12 @@
 """The look that all of armc's output shares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import IO
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -26,6 +28,20 @@ def figure(sqnr: float | None, matches: float | None, unit: str = "dB") -> str:
 def plain(text: str, style: str = "") -> Text:
     """Names come from users' files, so neither markup nor terminal escapes in them may take effect."""
     return Text(text.translate(_CONTROL_CHARACTERS), style)
+
+
+@dataclass(frozen=True)
+class ModulePath:
+    """Stays on one line. In a narrow column it loses its start, which says least."""
+
+    path: str
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(min(len(self.path), 12), len(self.path))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        fits = len(self.path) <= options.max_width
+        yield plain(self.path if fits else "…" + self.path[len(self.path) - options.max_width + 1 :])
 
 
 def wrapped(header: str = "", style: str = "") -> Column:
@@ -59,6 +75,7 @@ def size(count: int) -> str:
 def some(names: Iterable[str], width: int = 32) -> str:
     """The first names, as many as fit in `width` columns, and a count of the rest."""
     distinct = [name for name in dict.fromkeys(names) if name]
+    distinct = [name if len(name) <= width else "…" + name[1 - width :] for name in distinct]
     limit = max(1, sum(end <= width + 2 for end in accumulate(len(name) + 2 for name in distinct)))
     more = f" and {len(distinct) - limit} more" if len(distinct) > limit else ""
     return ", ".join(distinct[:limit]) + more
