@@ -7,6 +7,7 @@ add:
   aten:
     - fold-sums-into-weights
     - split-heads
+    - log-of-softmax
   fuse:
     - centre-weights
     - normalize-after-matmul

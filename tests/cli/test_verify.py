@@ -20,7 +20,8 @@ def test_the_figures_are_those_of_armc_run():
     (ours,) = api.run("model.pte", "data.npz").values()
     floats = torch.export.load("model.pt2").module()
     floats = np.stack([floats(torch.from_numpy(x)).detach() for x in np.load("data.npz")["arr_0"]])
-    assert output["sqnr"] == pytest.approx(10 * np.log10((floats**2).sum() / ((floats - ours) ** 2).sum()), abs=0.01)
+    signal, noise = np.square(floats - floats.mean(0)).sum(), np.square(floats - ours).sum()
+    assert output["sqnr"] == pytest.approx(10 * np.log10(signal / noise), abs=0.01)
     assert output["cosine"] == pytest.approx(
         np.vdot(floats, ours) / np.linalg.norm(floats) / np.linalg.norm(ours), 1e-5
     )
@@ -74,7 +75,7 @@ def test_a_small_group_is_judged_on_its_own(monkeypatch):
     found = api.verify(build, BoxesAndScores(gain=2), samples, min_sqnr=15)
     (output,) = found.outputs
     assert [group.name for group in output.groups] == ["[:, 0:4]", "[:, 4:6]"]
-    assert output.sqnr > 20 and output.groups[1].sqnr < 7 and found.missed
+    assert output.sqnr > 15 and output.groups[1].sqnr < 7 and found.missed
 
     exact = verification.on_executor
     monkeypatch.setattr(verification, "on_executor", lambda tosa: lambda x: [y ^ 1 for y in exact(tosa)(x)])

@@ -10,6 +10,8 @@ import armc
 from armc.errors import BudgetError
 from armc.tosa.flatbuffer import deserialize
 
+from .harness import AS_IF_LARGE
+
 
 class Net(nn.Module):
     def __init__(self, function, *layers):
@@ -21,8 +23,7 @@ class Net(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+def _without_gradients():
     with torch.no_grad():
         yield
 
@@ -104,7 +105,10 @@ def test_quiet_channels_before_a_table_get_their_own_scale(measure, target):
     model = nn.Sequential(expand, nn.SiLU(), depthwise, nn.Hardswish(), project)
     build, sqnr = measure(model, (1, 8, 16, 16), "disable: [widen-tensors]", target=target)
     assert "split-by-range" in applied(build)
-    assert sqnr > measure(model, (1, 8, 16, 16), "disable: [widen-tensors, split-by-range]", target=target)[1] + 10
+    whole = measure(
+        model, (1, 8, 16, 16), "disable: [widen-tensors, split-by-range, coarsen-weights]", target=target, min_sqnr=0
+    )
+    assert sqnr > whole[1] + 10
 
 
 def test_channels_are_not_split_where_that_would_crush_the_next_layers_weights(measure):
@@ -117,16 +121,16 @@ def test_channels_are_not_split_where_that_would_crush_the_next_layers_weights(m
 
 def test_the_tensors_that_cause_the_error_get_16_bits(measure):
     model = nn.Sequential(uneven_channels(nn.Tanh(), 3), nn.ReLU(), nn.Linear(16, 16))
-    build, sqnr = measure(model, (8, 16))
+    build, sqnr = measure(model, (8, 16), AS_IF_LARGE)
     assert {name.partition(":")[0] for name in build.manifest.quantization.wide_tensors} == {"0.0", "0.1"}
-    assert sqnr > measure(model, (8, 16), "disable: [widen-tensors]")[1] + 5
+    assert sqnr > measure(model, (8, 16), "disable: [widen-tensors]", min_sqnr=-9)[1] + 5
 
 
 def test_a_profile_sets_precision_by_module(measure):
     model = nn.Sequential(*linears(2, 16), nn.Tanh(), nn.Linear(16, 16))
     build, _ = measure(model, (8, 16), "quantization: {precision: {'2': 16}}")
     assert "2:0" in build.manifest.quantization.wide_tensors
-    assert not measure(model, (8, 16))[0].manifest.quantization.wide_tensors
+    assert not measure(model, (8, 16), AS_IF_LARGE)[0].manifest.quantization.wide_tensors
 
 
 def test_a_loud_row_does_not_silence_the_norm_of_the_others(measure):

@@ -17,11 +17,6 @@ TARGET = "ethos-u55-128"
 DATA = torch.randn(16, 1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 class Activations(nn.Module):
     def __init__(self):
         super().__init__()

@@ -24,7 +24,7 @@ def evaluate(
         if is_constant(node):
             live[node] = (constants or {}).get(node, node.meta["val"])
         elif node.op != "output":
-            result = live[node] if node.op == "placeholder" else _apply(node, live)
+            result = live[node] if node.op == "placeholder" else apply(node, live)
             replacement = visit(node, result) if visit else None
             live[node] = result if replacement is None else replacement
             for operand in node.all_input_nodes:
@@ -34,7 +34,8 @@ def evaluate(
     return [live[y].expand(count, *live[y].shape) if is_constant(y) else live[y] for y in outputs_of(graph)]
 
 
-def _apply(node: Any, live: dict[Node, Any]) -> Any:
+def apply(node: Any, live: dict[Node, Any]) -> Any:
+    """One operator, on the values of its operands."""
     variables = [operand for operand in node.all_input_nodes if not is_constant(operand)]
 
     def one_sample(*tensors: Tensor) -> Any:

@@ -35,7 +35,8 @@ def lookup(x: Tensor, formula: Formula) -> Tensor:
 
 def is_homogeneous(formula: Formula) -> bool:
     """Whether a positive factor on the input comes out as the same factor, as with leaky ReLU."""
-    probe = torch.linspace(-64, 64, 1025)
+    sizes = torch.cat([torch.linspace(0, 64, 513), torch.logspace(-6, 9, 256)])
+    probe = torch.cat([-sizes, sizes])
     return torch.allclose(lookup(probe * 3, formula), lookup(probe, formula) * 3, rtol=1e-5, atol=0)
 
 

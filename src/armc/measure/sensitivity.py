@@ -1,12 +1,12 @@
 """How much of the output's error each tensor and each weight causes, from backward passes with random probes.
 
-For a probe v of random signs, (v · J e)² is on average the squared output error that a small error e causes.
-All figures are noise-to-signal ratios, summed over the outputs.
+For a probe v of random signs, (v · J e)² is on average the squared output error that a small error e causes. So an
+error ahead of a logarithm, say, is judged after it. All figures are noise-to-signal ratios, summed over the outputs.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,78 +14,68 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from armc.graph.evaluation import evaluate
-from armc.graph.primitives import HUGE, VIEWS, WEIGHTED, channel_axis
-from armc.graph.symbol import aten, is_constant, is_float, outputs_of, shape_of
-from armc.tosa.ir import Encoding
+from armc.graph.evaluation import apply, evaluate
+from armc.graph.primitives import HUGE, WEIGHTED, channel_axis
+from armc.graph.symbol import is_constant, shape_of
+from armc.measure.calibration import Calibration
+from armc.measure.objective import Objective
+from armc.measure.threads import in_order
 
 _PROBED_ELEMENTS = 1 << 24
 
-Recorder = Callable[[Node, Tensor, Tensor | None, Tensor], None]  # a node, its value, a layer's input, the gradient
+# From a node, the values of all nodes so far and the node's gradient, to whatever is wanted of them.
+type Recorder[Record] = Callable[[Node, dict[Node, Tensor], Tensor], Record]
 
 
-def results_of(graph: Graph) -> list[Node]:
-    """The float outputs, and the floats that integer or bool results are decided from."""
-    decisions = [node for node in graph.nodes if node.op == "call_function" and not is_float(node)]
-    candidates = [*outputs_of(graph), *(operand for node in decisions for operand in node.all_input_nodes)]
-    return list(dict.fromkeys(node for node in candidates if is_float(node) and not is_constant(node)))
-
-
-def parts_of(node: Any) -> Tensor:
-    """For each element, which of the concatenated pieces it belongs to: scores count apart from pixel coordinates."""
-    if node.target in VIEWS:
-        return node.target(parts_of(node.args[0]), node.args[1])
-    if node.target is not aten.cat.default:
-        return torch.zeros(shape_of(node), dtype=torch.int64)
-    pieces: list[Tensor] = []
-    for piece in node.args[0]:
-        pieces.append(parts_of(piece) + (pieces[-1].max() + 1 if pieces else 0))
-    return torch.cat(pieces, node.args[1])
-
-
-def error_weights(node: Node, energy: Tensor) -> Tensor:
-    """Weights that turn one sample's squared errors into the mean noise-to-signal ratio of the tensor's parts."""
-    parts = parts_of(node)
-    totals = torch.zeros(int(parts.max()) + 1).index_add(0, parts.flatten(), energy.flatten())
-    return (1 / (totals * (totals > 0).sum())).nan_to_num(0, 0)[parts]
-
-
-def probe(
+def probe[Record](
     graph: Graph,
-    batches: Iterable[list[Tensor]],
-    count: int,
+    calibration: Calibration,
+    samples: Sequence[int],
+    objective: Objective,
     watched: Collection[Node],
-    record: Recorder,
-    weights: dict[Node, Tensor] | None = None,
-) -> None:
-    """`count` is the number of samples. `weights` are those of `error_weights`, by default for each batch itself."""
-    generator = torch.Generator().manual_seed(0)
-    probes = max(1, min(4, _PROBED_ELEMENTS // max(sum(math.prod(shape_of(x)) for x in watched) * count, 1)))
-    for batch in batches:
-        values = _forward(graph, batch, watched, record)
-        results = {node: values[node] for node in results_of(graph) if values[node].requires_grad}
-        shares = weights or {node: error_weights(node, y.detach().square().mean(0)) for node, y in results.items()}
+    record: Recorder[Record],
+) -> dict[Node, list[Record]]:
+    """A record for each batch and probe. Squared gradients add up over them to a mean over the samples."""
+    elements = sum(math.prod(shape_of(node)) for node in watched) * len(samples)
+    probes = max(1, min(4, _PROBED_ELEMENTS // max(elements, 1)))
+
+    def run(numbered: tuple[int, list[Tensor]]) -> list[tuple[Node, Record]]:
+        generator, found = torch.Generator().manual_seed(numbered[0]), list[tuple[Node, Record]]()
+        values = _forward(graph, numbered[1], watched, lambda node, *rest: found.append((node, record(node, *rest))))
+        results = {node: values[node] for node in objective.weights if values[node].requires_grad}
         for _ in range(probes if results else 0):
-            signs = [torch.randint(2, y.shape, generator=generator) * 2 - 1 for y in results.values()]
-            seeds = [sign * (shares[y] / (probes * count)).sqrt() for sign, y in zip(signs, results, strict=True)]
+            seeds = [
+                (torch.randint(2, y.shape, generator=generator) * 2 - 1)
+                * (objective.weights[node] / (probes * len(samples))).sqrt()
+                for node, y in results.items()
+            ]
             torch.autograd.backward(list(results.values()), seeds, retain_graph=True)
+        return found
+
+    records: dict[Node, list[Record]] = defaultdict(list)
+    for found in in_order(run, enumerate(calibration.batches(graph, samples))):
+        for node, each in found:
+            records[node].append(each)
+    return records
 
 
 @torch.enable_grad()
-def _forward(graph: Graph, batch: list[Tensor], watched: Collection[Node], record: Recorder) -> dict[Node, Tensor]:
+def _forward(
+    graph: Graph, batch: list[Tensor], watched: Collection[Node], record: Recorder[None]
+) -> dict[Node, Tensor]:
     values: dict[Node, Tensor] = {}
+    detached: dict[Node, Tensor] = {}  # a hook that held its own tensor would keep it alive
 
-    def hook(node: Node, x: Tensor, source: Tensor | None, gradient: Tensor) -> Tensor:
+    def hook(node: Node, gradient: Tensor) -> Tensor:
         gradient = gradient if gradient.sum().isfinite() else gradient.nan_to_num(0, 0, 0)
-        record(node, x, source, gradient)
+        record(node, detached, gradient)
         return gradient
 
-    def watch(node: Any, x: Tensor) -> Tensor:
+    def watch(node: Node, x: Tensor) -> Tensor:
         if node in watched:
             x = x if x.requires_grad else x.detach().requires_grad_()
-            source = values[node.args[0]].detach() if node.target in WEIGHTED else None
-            x.register_hook(partial(hook, node, x.detach(), source))
-        values[node] = x
+            x.register_hook(partial(hook, node))
+        values[node], detached[node] = x, x.detach()
         return x
 
     evaluate(graph, batch, watch)
@@ -93,14 +83,28 @@ def _forward(graph: Graph, batch: list[Tensor], watched: Collection[Node], recor
 
 
 class Sensitivity:
-    def __init__(self, encodings: dict[Node, Encoding], trials: dict[Node, tuple[Tensor, Tensor]]) -> None:
-        """`encodings` are those of the tensors that get rounded, and `trials` errors of weights and biases."""
-        self.encodings, self.trials = encodings, trials
+    """`roundings` give the errors of the tensors that get rounded. `trials` are errors of a node's constants."""
+
+    def __init__(
+        self, roundings: Mapping[Node, Callable[[Tensor], Tensor]], trials: dict[Node, dict[Node, Tensor]]
+    ) -> None:
+        self.roundings, self.trials = roundings, trials
         self.noise: dict[Node, float] = defaultdict(float)  # from storing a tensor in its encoding
         self.trial_noise: dict[Node, float] = defaultdict(float)
         self.gain: dict[Node, Tensor] = {}  # per channel of a layer, for independent errors of variance 1
 
-    def record(self, node: Any, x: Tensor, source: Tensor | None, gradient: Tensor) -> None:
+    def measure(self, graph: Graph, calibration: Calibration, objective: Objective) -> None:
+        """On samples that were not fitted to, as far as they go, so that clipping and overfitting show."""
+        samples = calibration.probed(graph) if self.roundings else []
+        for node, records in probe(graph, calibration, samples, objective, self.roundings, self._record).items():
+            for noise, trial_noise, gain in records:
+                self.noise[node] += noise
+                self.trial_noise[node] += trial_noise
+                if gain is not None:
+                    self.gain[node] = self.gain.get(node, 0) + gain
+
+    def _record(self, node: Any, values: dict[Node, Tensor], gradient: Tensor) -> tuple[float, float, Tensor | None]:
+        x = values[node]
         axis = 1 + channel_axis(node) if node.target in WEIGHTED else 2 if x.dim() == 5 else x.dim() - 1
         others = [dim for dim in range(1, x.dim()) if dim != axis]
 
@@ -109,10 +113,17 @@ class Sensitivity:
             effect = errors.mul_(gradient).sum(others) if others else errors.mul_(gradient)
             return effect.where(effect.abs() < HUGE**0.25, 0).double().square().sum().item()
 
-        self.noise[node] += noise(self.encodings[node].rounded(x).sub_(x))
-        if source is not None and node in self.trials:
-            errors = node.target(
-                source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node], *node.args[3:]
-            )
-            self.trial_noise[node] += noise(errors.reshape(x.shape))
-            self.gain[node] = self.gain.get(node, 0) + gradient.square().sum([0, *others]).double()
+        own = noise(self.roundings[node](x))
+        if node not in self.trials:
+            return own, 0.0, None
+        if node.target not in WEIGHTED:
+            operands = {
+                a: a.meta["val"] + self.trials[node].get(a, 0) if is_constant(a) else values[a]
+                for a in node.all_input_nodes
+            }
+            return own, noise(apply(node, operands) - x), None
+        source = values[node.args[0]]
+        errors = node.target(
+            source.flatten(0, 1) if source.dim() > 2 else source, *self.trials[node].values(), *node.args[3:]
+        )
+        return own, noise(errors.reshape(x.shape)), gradient.square().sum([0, *others]).double()

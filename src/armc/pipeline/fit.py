@@ -1,57 +1,111 @@
 """Quantizes a network's pieces until the whole is as accurate as it has to be."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from armc.artifacts.manifest import OutputError
 from armc.backends.backend import Backend
 from armc.errors import BudgetError
-from armc.graph.symbol import is_float, outputs_of
+from armc.measure.judging import Verdict, judge
+from armc.measure.score import NOISE_SQNR, noise_of
 from armc.pipeline import budgets
 from armc.pipeline.division import Division
-from armc.pipeline.judging import judge
 from armc.pipeline.pieces import LoweredPiece, Piece, lower_piece
 from armc.pipeline.settings import Settings
 from armc.quantize.distillation import distill
+from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized
 from armc.registry import Tally
 
-NOISE_SQNR = 6.0  # below it an output is more error than answer
 _ATTEMPTS = 3
+_POOR_SQNR = 24.0  # below it, a build that is far worse than predicted gets a second try
+_SURPRISE = 3.0  # times the predicted noise
 
 
 @dataclass(frozen=True)
 class Attempt:
     pieces: Sequence[LoweredPiece]
-    errors: list[OutputError]
-    reached: float  # by the worst output, in dB
+    verdict: Verdict
     is_tuned: bool = False
     notes: tuple[str, ...] = ()
 
+    @property
+    def reached(self) -> float:
+        """By the worst part of any output, in dB."""
+        return self.verdict.worst_sqnr
+
+    @property
+    def errors(self) -> list[OutputError]:
+        """Without figures that the samples cannot support."""
+        if not self.verdict.held_out:
+            return [OutputError(name=output.name, sqnr=None) for output in self.verdict.outputs]
+        return [
+            OutputError(name=output.name, sqnr=_rounded(output.worst_sqnr), matches=_rounded(output.worst_matches))
+            for output in self.verdict.outputs
+        ]
+
+
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else round(figure, 1)
+
 
 def fit(division: Division, is_real: bool, settings: Settings, backend: Backend) -> Attempt:
+    if settings.target.integer:
+        attempt = _quantized(division, is_real, settings, backend)
+    else:
+        attempt = _judged(division, [lower_piece(piece, None, piece.tally, backend) for piece in division.pieces])
+    if not is_real:
+        return replace(attempt, verdict=replace(attempt.verdict, held_out=0))
+    return replace(attempt, notes=(*attempt.verdict.notes, *attempt.notes))
+
+
+def _quantized(division: Division, is_real: bool, settings: Settings, backend: Backend) -> Attempt:
     """The quantizer predicts its error and the pieces' errors add up, so a miss is made up by asking for more."""
-    if not settings.target.integer:
-        return _judged(division, [lower_piece(piece, None, piece.tally, backend) for piece in division.pieces])
-    asked = settings.profile.quantization.min_sqnr if settings.min_sqnr is None else settings.min_sqnr
-    needed = NOISE_SQNR if is_real else -math.inf
-    needed = needed if asked is None else asked
+    needed = settings.profile.quantization.min_sqnr if settings.min_sqnr is None else settings.min_sqnr
     has_choices = any(piece.route.source != "none" for piece in division.pieces)
-    best = -math.inf
-    for _ in range(_ATTEMPTS if has_choices else 1):
-        attempt = _attempt(division, asked, settings, backend)
-        if attempt.reached >= needed:
-            return attempt
-        best = max(best, attempt.reached)
-        asked = (asked or 20) + min(needed - attempt.reached, 6) + 1
+    best = _attempt(division, {"min_sqnr": needed}, settings, backend)
+    if needed is None and is_real and has_choices and (doubt := _surprise(best)) > _SURPRISE:
+        second = _attempt(division, {"doubt": doubt}, settings, backend)
+        best = second if second.reached > best.reached + 2 else best
+    attempt, asked = best, needed
+    for _ in range(_ATTEMPTS - 1 if has_choices else 0):
+        if not _shortfall(attempt, needed, is_real):
+            break
+        asked = 40 if asked is None else asked + min(max((needed or 0) - attempt.reached, 0), 6) + 1
+        attempt = _attempt(division, {"min_sqnr": asked}, settings, backend)
+        best = attempt if not _shortfall(attempt, needed, is_real) else max(best, attempt, key=lambda a: a.reached)
+    if shortfall := _shortfall(best, needed, is_real):
+        raise BudgetError(shortfall)
+    return best
+
+
+def _surprise(attempt: Attempt) -> float:
+    """How many times the predicted noise a poor build has. The prediction knows only small errors."""
+    predicted = sum(piece.quantized.noise for piece in attempt.pieces if piece.quantized)
+    return noise_of(attempt.reached) / predicted if predicted and attempt.reached < _POOR_SQNR else 1.0
+
+
+def _shortfall(attempt: Attempt, needed: float | None, is_real: bool) -> str | None:
+    """Why the build will not do. Made-up samples prove nothing against it."""
     blamed = attempt.pieces[0].quantized if len(attempt.pieces) == 1 else None
-    raise BudgetError(budgets.missed_accuracy(needed, best, blamed))
+    if needed is not None and attempt.reached < needed:
+        return budgets.missed_accuracy(needed, attempt.reached, blamed)
+    for output in attempt.verdict.outputs if is_real and needed is None else ():
+        for part in (part for part in output.parts if part.is_lost):
+            place = output.name + (part.name if output.groups else "")
+            if part.sqnr is not None:
+                return f"in {place}, {budgets.missed_accuracy(NOISE_SQNR, part.sqnr, blamed)}"
+            return (
+                f"in {place}, the best build misses most of float's answers, or most of one kind. "
+                "Try --profile int16 or more calibration samples, or accept it with --min-sqnr 0."
+            )
+    return None
 
 
-def _attempt(division: Division, min_sqnr: float | None, settings: Settings, backend: Backend) -> Attempt:
+def _attempt(division: Division, aims: dict[str, Any], settings: Settings, backend: Backend) -> Attempt:
     """Fine-tuned graphs are kept only if they do better on the held-out samples."""
-    results = [_quantize(piece, min_sqnr) for piece in division.pieces]
+    results = [_quantize(piece, replace(piece.route.policy, **aims)) for piece in division.pieces]
     plain = _judged(division, [lower_piece(*result, backend) for result in results])
     if not settings.qat_steps:
         return plain
@@ -62,9 +116,9 @@ def _attempt(division: Division, min_sqnr: float | None, settings: Settings, bac
     return replace(plain, notes=(f"{note}, so it was discarded.",))
 
 
-def _quantize(piece: Piece, min_sqnr: float | None) -> tuple[Piece, Quantized, Tally]:
+def _quantize(piece: Piece, policy: Policy) -> tuple[Piece, Quantized, Tally]:
     piece.settings.progress("Quantizing")
-    tally, policy = piece.tally.copy(), replace(piece.route.policy, min_sqnr=min_sqnr)
+    tally = piece.tally.copy()
     return piece, piece.route.quantize(policy, tally), tally
 
 
@@ -75,6 +129,4 @@ def _tuned(piece: Piece, quantized: Quantized) -> Quantized:
 
 
 def _judged(division: Division, pieces: Sequence[LoweredPiece]) -> Attempt:
-    errors = judge(division.network, division.calibration, division.joined(pieces))
-    pairs = zip(errors, outputs_of(division.network.graph), strict=False)
-    return Attempt(pieces, errors, min((error.sqnr for error, y in pairs if is_float(y)), default=math.inf))
+    return Attempt(pieces, judge(division.network, division.calibration, division.joined(pieces)))

@@ -46,6 +46,10 @@ class Route:
         if settings.qat_steps and not self.calibration.held_out:
             raise InputError("--qat-steps needs at least 8 samples, so that some can judge the result; add more")
 
+    @property
+    def is_judged(self) -> bool:
+        return self.data == "calibration" and bool(self.calibration.held_out)
+
     def passes(self, *kinds: Kind) -> list[Pass]:
         """Those of the stage `quantize` whose needs are met."""
         holds = {
@@ -70,7 +74,7 @@ class Route:
             route="qat" if is_trained else "prequantized" if self.own else "ptq",
             data=self.source,
             samples=0 if self.source == "none" else len(self.calibration.fitted),
-            held_out=len(self.calibration.judged(self.graph)) if self.calibration.held_out else 0,
+            held_out=len(self.calibration.judged(self.graph)) if self.is_judged else 0,
             wide_tensors=quantized.wide_tensors,
             coarseness=quantized.coarseness,
             weight_bits=quantized.weight_bits,

@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,12 @@ from armc.frontend.models import Model
 from armc.graph.driver import run_passes
 from armc.graph.network import network_of
 from armc.graph.symbol import dtype_of, inputs_of, is_float, outputs_of, shape_of
+from armc.measure.calibration import closed_loop
+from armc.measure.score import OutputScore, Scorer
 from armc.pipeline import checks
 from armc.pipeline.profile import load_profile
 from armc.pipeline.runner import Runner, Step, on_executor
-from armc.pipeline.scores import Scorer
+from armc.pipeline.state import with_callers_state
 from armc.registry import Tally
 from armc.report.verification import LayerShare, Verification
 from armc.tosa.flatbuffer import deserialize
@@ -43,24 +45,25 @@ def verify_build(
     _require_match("takes", manifest.inputs, given[: len(model.input_names)])
     _require_match("gives", manifest.outputs, results[:count])
     _require_match("keeps", manifest.state, results[count:])
-    # The passes bring out which outputs are concatenations.
-    run_passes(network.graph, load_profile(resolve_target(manifest.target).default_profile).passes("aten"), Tally())
+    states = [state for state in with_callers_state(network, samples, ())[0].states if state.initial is not None]
+    # The passes bring out the parts of each output.
+    profile = load_profile(resolve_target(manifest.target).default_profile)
+    run_passes(network.graph, [*profile.passes("aten"), *profile.passes("fuse")], Tally())
     scorers = [Scorer(spec.name, y) for spec, y in zip(manifest.outputs, outputs_of(network.graph), strict=False)]
     classifiers = [index for index, y in enumerate(results[:count]) if _is_classifier(y)]
     truths = None if labels is None else _labels(labels, len(samples), [results[index] for index in classifiers])
 
     checked = min(len(samples), REFERENCE_SAMPLES) if reference else 0
-    exact = Runner(build, _beside_reference) if reference else None
-    runner, state, hits = Runner(build), list(network.state.values()), Counter[tuple[int, str]]()
-    for number, sample in enumerate(samples):
+    if checked:
+        list(Runner(build, _beside_reference).many(_arrays(samples[index]) for index in range(checked)))
+    initial = list(network.state.values())
+    in_float = closed_loop(network.reference, ([*x, *initial] for x in samples), [(s.input, s.output) for s in states])
+    built = _answers(Runner(build), samples, [(s.input, s.output) for s in states if s.held_by == "caller"])
+    hits = Counter[tuple[int, str]]()
+    for number, (expected, actual) in enumerate(zip(in_float, built, strict=True)):
         progress(f"Running sample {number + 1} of {len(samples)}")
-        inputs = [x.numpy() for x in sample]
-        if exact and number < checked:
-            exact(*inputs)
-        expected, actual = network.reference([*sample, *state]), runner(*inputs)
-        state = [y.contiguous() for y in expected[count:]]
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
-            scorer.add(floats, ours)
+            scorer.add(floats, torch.tensor(ours))
         for index in classifiers:
             floats, ours = (y.squeeze().argmax(-1) for y in (expected[index].numpy(), actual[index]))
             hits[index, "agreement"] += np.mean(floats == ours)
@@ -75,16 +78,24 @@ def verify_build(
     return Verification(samples=len(samples), outputs=outputs, layers=layers, reference_samples=checked, missed=[])
 
 
+def _arrays(sample: Sample) -> list[np.ndarray]:
+    return [x.numpy() for x in sample]
+
+
+def _answers(runner: Runner, samples: Sequence[Sample], pairs: list[tuple[int, int]]) -> Iterator[Sequence[np.ndarray]]:
+    if pairs:
+        return closed_loop(lambda inputs: runner(*inputs), map(_arrays, samples), pairs)
+    return runner.many(map(_arrays, samples))
+
+
 def missed_thresholds(found: Verification, min_sqnr: float | None, max_top1_drop: float | None) -> list[str]:
     """Without labels, every answer that differs from the float model's counts as lost."""
     missed, has_labels = [], any(output.top1 is not None for output in found.outputs)
     if max_top1_drop is not None and all(output.agreement is None for output in found.outputs):
         raise InputError("--max-top1-drop needs an output with one score per class, and this model has none")
     for output in found.outputs:
-        if min_sqnr is not None and output.worst_sqnr < min_sqnr:
-            missed.append(
-                f"{output.name} reaches {output.worst_sqnr:.1f} dB against float, and {min_sqnr:g} dB are needed"
-            )
+        if min_sqnr is not None:
+            missed += _missed_sqnr(output, min_sqnr)
         before, after = (output.float_top1, output.top1) if has_labels else (100, output.agreement)
         if (
             max_top1_drop is not None
@@ -96,6 +107,16 @@ def missed_thresholds(found: Verification, min_sqnr: float | None, max_top1_drop
                 f"{output.name} loses {before - after:.1f} points of top-1, and {max_top1_drop:g} are allowed"
             )
     return missed
+
+
+def _missed_sqnr(output: OutputScore, needed: float) -> list[str]:
+    if output.worst_sqnr is not None and output.worst_sqnr < needed:
+        return [f"{output.name} reaches {output.worst_sqnr:.1f} dB against float, and {needed:g} dB are needed"]
+    if any(part.is_lost and part.matches is not None for part in output.parts):
+        return [f"{output.name} misses most of float's answers, or most of one kind"]
+    if output.worst_sqnr is None and output.worst_matches is None and output.max_error:
+        return [f"the float model's {output.name} never varies, so its SQNR is unknown; give more varied samples"]
+    return []
 
 
 def _require_match(verb: str, specs: Sequence[TensorSpec], nodes: Sequence[Node]) -> None:

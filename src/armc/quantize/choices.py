@@ -5,102 +5,120 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from armc.graph.symbol import shape_of
 from armc.measure.hardware import Hardware
 from armc.measure.score import noise_of
+from armc.quantize.coarsening import Trial, coarsen
 from armc.quantize.encodings import encodings
 from armc.quantize.groups import Group
 from armc.quantize.policy import Policy, Widening
-from armc.quantize.precision import Widener
+from armc.quantize.precision import Groups, Widener
 from armc.quantize.statistics import Statistics
-from armc.quantize.weights import Allocation, Rounded, measured_noise
+from armc.quantize.weights import Allocation, Rounded
 from armc.quantize.widths import fixed_widths, is_inside_a_norm
 from armc.tosa.ir import Encoding
 
 _DB = 10 / math.log(10)
+_DB_PER_BIT = 6.02
 _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
-_BIT_WORTH_SAVING = 0.05  # the share of the cost that one bit of every weight takes
-_CORRECTIONS = 3
+_LOSING = 26.0  # dB; an input or output whose 8 bits alone leave less than this may get 16
+_BEST = 60.0  # dB; 8-bit weights rarely allow more
+_SMALL_MODEL = 25  # times the cycles that a dB is always worth
 
 
 @dataclass(frozen=True)
 class Choices:
-    wide: frozenset[Group]
-    widened: frozenset[Group]  # those of them that were given 16 bits for their error
+    wide: Groups
+    widened: Groups  # those of them that were given 16 bits for their error
     encodings: dict[Node, Encoding]
     coarseness: float | None
     weights: Rounded
+    noise: float  # as predicted
 
 
 def choose(statistics: Statistics, policy: Policy, hardware: Hardware) -> Choices:
     fixed = fixed_widths(statistics, policy, hardware)
     first = frozenset(group for group in statistics.groups if fixed.get(group, is_inside_a_norm(group)))
-    widener, allowed = (
-        Widener(statistics, hardware, fixed),
-        noise_of(32 if policy.min_sqnr is None else policy.min_sqnr),
-    )
-    wide = first
-    if policy.widening:
-        allocation = Allocation(statistics, policy, hardware, encodings(statistics, first))
-        wide, allowed = _widen(widener, first, allocation, policy, policy.widening)
+    widener, trial = Widener(statistics, hardware, fixed), Trial(statistics)
+    trade = _Trade(policy, widener, Allocation(statistics, policy, hardware, encodings(statistics, first)), trial)
+    wide = trade.widen(first) if policy.widening else first
     chosen = encodings(statistics, wide)
     allocation = Allocation(statistics, policy, hardware, chosen)
-    return Choices(
-        wide, wide - first, chosen, *_round_weights(statistics, policy, allocation, allowed - widener.noise(wide))
-    )
+    if policy.coarseness or not trade.may_coarsen:
+        coarseness, weights = policy.coarseness, allocation.round(policy.coarseness)
+    else:
+        # Without a figure from the user, plain int8 is the limit for each part on its own.
+        tolerance = widener.noise(wide) / 10 if policy.min_sqnr is None else None
+        coarseness, weights = coarsen(allocation, trial, trade.weight_noise(wide), tolerance)
+    return Choices(wide, wide - first, chosen, coarseness, weights, widener.noise(wide) + sum(weights.noise.values()))
 
 
-def _widen(
-    widener: Widener, wide: frozenset[Group], allocation: Allocation, policy: Policy, options: Widening
-) -> tuple[frozenset[Group], float]:
-    """Also gives the noise that the whole may have."""
-    wanted = policy.min_sqnr
-    weights, ceiling = allocation.finest_noise() + 1e-30, allocation.coarsest_noise() + 1e-30
-    enough = noise_of(options.ample if wanted is None else wanted + 0.5)
+class _Trade:
+    """What a dB is worth, as a share of the model's cost."""
 
-    def accuracy(noise: float) -> float:
-        sqnr = -_DB * math.log(max(noise + weights, enough))
-        if wanted is not None:
-            return 100 * sqnr
-        return options.price * (min(sqnr, _STEEP_UNTIL) + _DB * (1 - math.exp(min(_STEEP_UNTIL - sqnr, 0) / _DB)))
+    def __init__(self, policy: Policy, widener: Widener, allocation: Allocation, trial: Trial) -> None:
+        self.policy, self.widener, self.trial = policy, widener, trial
+        self.options = policy.widening or Widening()
+        self.wanted = policy.min_sqnr
+        self.finest = allocation.finest_noise() + 1e-30
+        self.coarsest = allocation.coarsest_noise() + 1e-30
+        self.bit_cost = sum(allocation.bit_costs)  # of one more bit for every weight
+        self.least_price = self.options.cheap / (allocation.cycles + 1)
+        is_offered = self.wanted is not None or (policy.activations == 8 and trial.is_fair)
+        self.may_coarsen = policy.coarsens and bool(allocation.layers) and is_offered
+        self.allowed = noise_of(self.options.ample if self.wanted is None else self.wanted + 0.5)
 
-    def coarseness(noise: float) -> float:
+    def widen(self, wide: Groups) -> Groups:
+        enough = noise_of(_BEST) if self.wanted is None else self.allowed
+        kept = frozenset(filter(self._keeps_8_bits, self.widener.narrow_noise))
+        wide = self.widener.widen(wide, self._accuracy, max(enough - self.finest, 0), kept)
+        self.allowed = self._with_margin(wide)
+        if self.may_coarsen:  # 16 bits may cost less than the weights then save
+            kept = frozenset(group for group in self.widener.narrow_noise if group.is_input or group.is_output)
+            self.coarsest = min(self.coarsest, self._most_for_weights(wide))
+            wide = self.widener.widen(wide, self._coarseness, 0, kept)
+        # What that removes is shared between the weights and the user.
+        self.allowed = math.sqrt(self.allowed * self._with_margin(wide))
+        return wide
+
+    def _keeps_8_bits(self, group: Group) -> bool:
+        """Firmware has to follow the width of an input or output, so a small gain does not change it."""
+        if not group.is_input and not group.is_output:
+            return False
+        noise = self.widener.narrow_noise[group] * self.policy.doubt
+        if self.wanted is not None:
+            return noise <= self.allowed / 2
+        is_image = any(node.op == "placeholder" and len(shape_of(node)) > 3 for node in group.members)
+        is_cheap = self.least_price * _SMALL_MODEL > 1 and not is_image
+        return noise <= noise_of(_BEST if is_cheap else _LOSING)
+
+    def _accuracy(self, noise: float) -> float:
+        sqnr = -_DB * math.log(noise * self.policy.doubt + self.finest)
+        if self.wanted is not None:
+            return 100 * min(sqnr, self.wanted + 0.5)
+        priced = min(sqnr, self.options.ample)
+        tapered = min(priced, _STEEP_UNTIL) + _DB * (1 - math.exp(min(_STEEP_UNTIL - priced, 0) / _DB))
+        return self.options.price * tapered + self.least_price * min(sqnr, _BEST)
+
+    def _coarseness(self, noise: float) -> float:
         """Four times the noise saves a bit of every weight."""
-        return sum(allocation.bit_costs) * math.log(min(max(allowed - noise, weights), ceiling), 4)
+        return self.bit_cost * math.log(min(max(self.allowed - noise, self.finest), self.coarsest), 4)
 
-    def with_margin() -> float:
-        return (
-            enough if wanted is not None else max(enough, (widener.noise(wide) + weights) * noise_of(-options.margin))
-        )
+    def _with_margin(self, wide: Groups) -> float:
+        if self.wanted is not None:
+            return self.allowed
+        reached = self.widener.noise(wide) + self.finest
+        return max(noise_of(self.options.ample), reached * noise_of(-self.options.margin))
 
-    wide = widener.widen(
-        wide, accuracy, max(enough - weights, 0), max(enough, noise_of(26)) if wanted is None else enough / 2
-    )
-    allowed = with_margin()
-    wide = widener.widen(wide, coarseness, 0, output_noise=math.inf)
-    # What the second round removes is shared between the weights and the user.
-    is_exacting = policy.activations == 16 and wanted is None
-    allowed = 0 if is_exacting else math.sqrt(allowed * with_margin())
-    if wanted is None:  # where weights cost next to nothing, accuracy is not given away
-        worth = min(sum(allocation.bit_costs) / _BIT_WORTH_SAVING, 1) ** 2
-        allowed -= max(allowed - widener.noise(wide), 0) * (1 - worth)
-    return wide, allowed
+    def _most_for_weights(self, wide: Groups) -> float:
+        """Unless the user offers more: what plainly rounded weights add, and less where they cost next to nothing."""
+        if self.wanted is not None:
+            return math.inf
+        # Where the weights cause this share of the noise, one more bit is worth what it costs.
+        share = self.bit_cost / (_DB_PER_BIT * self.least_price + 1e-30)
+        worthwhile = self.widener.noise(wide) * share / (1 - share) if share < 1 else math.inf
+        return min(self.trial.plain.sum().item(), worthwhile) + 1e-30
 
-
-def _round_weights(
-    statistics: Statistics, policy: Policy, allocation: Allocation, spare: float
-) -> tuple[float | None, Rounded]:
-    if policy.coarseness or not policy.coarsens or not allocation.layers:
-        return policy.coarseness, allocation.round(policy.coarseness)
-    finest, held_out = allocation.finest_noise(), statistics.calibration.held_out
-    coarseness = allocation.coarseness_for(spare)
-    rounded = allocation.round(coarseness)
-    # The prediction is first-order and comes from the fitted samples, so others have the last word.
-    for _ in range(_CORRECTIONS if held_out else 0):
-        if (predicted := sum(rounded.noise.values())) <= 1.2 * finest:
-            break
-        excess = measured_noise(statistics, rounded.constants, held_out) / predicted
-        if excess * (predicted - finest) <= 1.15 * (spare - finest):
-            break
-        coarseness = allocation.coarseness_for(finest + (spare - finest) / excess)
-        rounded = allocation.round(coarseness)
-    return coarseness, rounded
+    def weight_noise(self, wide: Groups) -> float:
+        """How much they may add."""
+        return min(self.allowed - self.widener.noise(wide), self._most_for_weights(wide))

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.fx import Graph
 
 from armc.graph.evaluation import evaluate
-from armc.graph.primitives import HUGE, WEIGHTED
-from armc.graph.symbol import is_float, outputs_of
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import outputs_of
 from armc.measure.calibration import Calibration
-from armc.measure.sensitivity import error_weights
+from armc.measure.objective import objective_on
+from armc.measure.score import usable
 from armc.quantize.trainable import Trainable
 
 _WEIGHT_RATE = 0.05  # of a rounding step
@@ -70,15 +71,11 @@ def distill(
     return student.trained()
 
 
-def _usable(x: Tensor) -> Tensor:
-    return x.where(x.abs() < HUGE / 10, 0)
-
-
 def _error_weights(teacher: Graph, calibration: Calibration) -> dict[int, Tensor]:
-    """By float output, so that scores count as much as the pixel coordinates beside them."""
-    results = evaluate(teacher, next(calibration.batches(teacher, calibration.spread(24))))
-    return {
-        index: error_weights(node, _usable(results[index]).square().mean(0))
-        for index, node in enumerate(outputs_of(teacher))
-        if is_float(node)
-    }
+    """By the place of each float output."""
+    weights = objective_on(teacher, calibration, [*calibration.spread(64), *calibration.rare]).weights
+    return {index: weights[node] for index, node in enumerate(outputs_of(teacher)) if node in weights}
+
+
+def _usable(x: Tensor) -> Tensor:
+    return x.where(usable(x), 0)

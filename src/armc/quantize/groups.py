@@ -132,6 +132,8 @@ def find_groups(
             for operand in _scaled_inputs(node):
                 group.gains[operand] = group.gains.get(node, 1.0) / scalar_of(node.args[1])  # type: ignore[operator]
         group.pinned = next((pinned[node] for node in group.members if node in pinned), None)
-        group.sources = [node for node in group.members if not inside[node] and not is_constant(node)]
+        group.sources = [
+            node for node in group.members if all(map(is_constant, inside[node])) and not is_constant(node)
+        ]
         group.leaves = [node for node in group.members if any(node not in inside[user] for user in node.users)]
     return {node: groups[node] for node in graph.nodes if node in groups}

@@ -10,9 +10,10 @@ from armc.registry import policy
 class Widening:
     """The options of `widen-tensors`."""
 
-    ample: float
-    price: float
-    margin: float
+    ample: float = 32.0
+    price: float = 0.07
+    margin: float = 0.7
+    cheap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Policy:
     widening: Widening | None = None
     coarsens: bool = False
     prunes: bool = False
+    doubt: float = 1.0  # how many times the predicted noise a first build has shown
 
 
 @policy(needs=("real data",))
@@ -44,13 +46,15 @@ def compensate_rounding(before: Policy) -> Policy:
 
 
 @policy()
-def widen_tensors(before: Policy, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7) -> Policy:
+def widen_tensors(
+    before: Policy, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7, cheap: float = 300.0
+) -> Policy:
     """the 8-bit tensors that cause most of the error -> 16 bits, where that is worth its cycles
 
-    A dB is worth `price` of the cycles up to 18 dB, half as much for every 3 dB more, and nothing beyond `ample`.
-    Coarser weights may then give back `margin` dB, or all that is beyond `ample`.
+    A dB is worth `price` of the cost up to 18 dB, and half as much for every 3 dB more, up to `ample`. Besides that,
+    it is always worth `cheap` cycles. Coarser weights take at most `margin` dB, or what is beyond `ample`.
     """
-    return replace(before, widening=Widening(ample, price, margin))
+    return replace(before, widening=Widening(ample, price, margin, cheap))
 
 
 @policy(needs=("real data", "free weights"))

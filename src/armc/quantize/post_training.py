@@ -27,6 +27,7 @@ class Quantized:
     coarseness: float | None
     weight_bits: float | None
     noise_shares: dict[str, float]  # by layer
+    noise: float = 0.0  # as predicted
 
 
 @torch.no_grad()
@@ -44,7 +45,7 @@ def quantize(
             tally.record(rule, origin_of(node))
     _annotate(statistics, choices)
     wide = [group.name for group in statistics.groups if group in choices.wide]
-    return Quantized(graph, wide, choices.coarseness, choices.weights.bits, _shares(statistics, choices))
+    return Quantized(graph, wide, choices.coarseness, choices.weights.bits, _shares(statistics, choices), choices.noise)
 
 
 def _annotate(statistics: Statistics, choices: Choices) -> None:

@@ -29,7 +29,7 @@ class Widener:
         for node, group in self.group_of.items():
             self.operators[group] |= {n for n in (node, *node.users) if n.op == "call_function" and n in self.group_of}
         self.moves = self._moves([group for group in statistics.groups if group not in fixed])
-        self.narrow_noise = {group: statistics.noise([group]) for group in statistics.groups}
+        self.narrow_noise = statistics.narrow_noise
         self.wide_noise = {g: noise * (headroom(statistics, g) / 128) ** 2 for g, noise in self.narrow_noise.items()}
 
     def _moves(self, free: list[Group]) -> list[Groups]:
@@ -59,13 +59,9 @@ class Widener:
                 peaks.append(float(sum(sizes)) ** _PEAK_POWER)
         return math.fsum(cycles), math.fsum(peaks)
 
-    def widen(self, wide: Groups, value: Callable[[float], float], enough: float, output_noise: float) -> Groups:
-        """Follow the best moves until the noise is low `enough`, and go back to where its `value` less the cost peaked.
-
-        An output keeps its 8 bits unless they alone cause more than `output_noise`.
-        """
-        kept = {g for g, noise in self.narrow_noise.items() if g.is_output and noise <= output_noise} - wide
-        moves = [move for move in self.moves if not move & kept]
+    def widen(self, wide: Groups, value: Callable[[float], float], enough: float, kept: Groups) -> Groups:
+        """Follow the best moves until the noise is low `enough`, and go back to where `value` less cost peaked."""
+        moves = [move for move in self.moves if not move & (kept - wide)]
         cycles, peak = self._load(self.operators, wide)
         effects: dict[Groups, tuple[float, Load]] = {}  # the noise that a move removes, and the load that it adds
 

@@ -1,4 +1,4 @@
-"""armc's quantizer for torchao's PT2E, and the way back from a Q/DQ module to a graph with encodings."""
+"""armc's quantizer for torchao's PT2E."""
 
 from typing import Any
 
@@ -7,15 +7,12 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
-from armc.graph.symbol import as_module, is_constant
+from armc.graph.symbol import as_module, copy_graph, node_of
 from armc.tosa.ir import Encoding
 
 OPS = torch.ops.quantized_decomposed
-QUANTIZE = (OPS.quantize_per_tensor.default, OPS.quantize_per_channel.default)
-DEQUANTIZE = (OPS.dequantize_per_tensor.default, OPS.dequantize_per_channel.default)
 
 
 class Chosen(ObserverBase):
@@ -63,33 +60,27 @@ class ArmcQuantizer(Quantizer):
 
 
 def to_qdq(graph: Graph) -> GraphModule:
-    """The quantized model as a PyTorch module."""
-    return convert_pt2e(prepare_pt2e(as_module(graph), ArmcQuantizer()), fold_quantize=False)
-
-
-def from_qdq(module: GraphModule) -> Graph:
-    """The graph that lowering takes: Q/DQ pairs become the encodings of the nodes that they follow."""
-    graph = Graph()
-    twins: dict[Any, Node] = {}
-    for node in module.graph.nodes:
-        if node.target in (*QUANTIZE, *DEQUANTIZE):
-            twins[node] = twins[node.args[0]]
-            if node.target in QUANTIZE:
-                _encode(module, node, twins[node])
-        elif not is_constant(node) or any(
-            user.target not in (*QUANTIZE, *DEQUANTIZE) or user.args[0] is node for user in node.users
-        ):
-            twin = twins[node] = graph.node_copy(node, twins.__getitem__)
-            if is_constant(node):
-                twin.meta["val"] = getattr(module, node.target).detach()
-            elif isinstance(val := node.meta.get("val"), Tensor):
-                twin.meta["val"] = torch.empty(val.shape, dtype=val.dtype, device="meta")
-    return graph
-
-
-def _encode(module: GraphModule, quantize: Any, node: Node) -> None:
-    _, scale, zero_point, *_, dtype = quantize.args
-    if isinstance(scale, Node):
-        node.meta["steps"] = getattr(module, str(scale.target))
-    else:
-        node.meta["encoding"] = Encoding(dtype, scale, zero_point)
+    """The quantized model as a PyTorch module, as from `convert_pt2e`, which takes quadratic time."""
+    graph = copy_graph(graph)
+    for node in list(graph.nodes):
+        with graph.inserting_before(node.next):
+            if (steps := node.meta.get("steps")) is not None:
+                operators: Any = OPS.quantize_per_channel.default, OPS.dequantize_per_channel.default
+                grid: Any = (
+                    node_of(graph, steps),
+                    node_of(graph, torch.zeros_like(steps).long()),
+                    0,
+                    -128,
+                    127,
+                    torch.int8,
+                )
+            elif encoding := node.meta.get("encoding"):
+                operators = OPS.quantize_per_tensor.default, OPS.dequantize_per_tensor.default
+                grid = encoding.scale, encoding.zero_point, *encoding.limits, encoding.dtype
+            else:
+                continue
+            readers = list(node.users)
+            rounded = graph.call_function(operators[1], (graph.call_function(operators[0], (node, *grid)), *grid))
+        for reader in readers:
+            reader.replace_input_with(node, rounded)
+    return as_module(graph)

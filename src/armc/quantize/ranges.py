@@ -1,81 +1,26 @@
-"""What values each tensor takes, and the range that stores them best."""
+"""The range that stores a tensor best, and the encoding for a range."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.errors import InputError
 from armc.graph.formulas import formula_of, lookup
-from armc.graph.primitives import EXTREMES, HUGE
-from armc.graph.symbol import aten, is_constant, origin_of
+from armc.graph.primitives import EXTREMES, has
+from armc.graph.symbol import aten, dtype_of, is_constant, is_float, shape_of
 from armc.quantize.groups import Group, is_ceiling, shared_inputs
+from armc.quantize.histograms import Histogram, is_near
 from armc.tosa.ir import Encoding
 
 Range = tuple[float, float]
 
-_BINS = 1024
-_MAX_COUNTED = 1 << 15  # elements per sample; the extremes are always exact
 _MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 _CEILING = 1e4  # beyond any logit
 _CLIPPING_WEIGHT = 2.0  # clipping errs in one direction, on the values that matter most
-
-
-@dataclass
-class Histogram:
-    points: Tensor = field(default_factory=lambda: torch.zeros(0))
-    counts: Tensor = field(default_factory=lambda: torch.zeros(0))
-    lows: list[float] = field(default_factory=list)  # per sample
-    highs: list[float] = field(default_factory=list)
-    zeros: float = 0.0  # they are stored exactly
-    is_masked: bool = False
-    byte_scales: tuple[float, ...] = (1.0, 255.0)  # those tops of a range on whose 256 steps every value lies
-
-    def add(self, node: Node, batch: Tensor) -> None:
-        as_stored = sorted(range(1, batch.dim()), key=lambda dim: -batch.stride()[dim])
-        rows = batch.permute(0, *as_stored).reshape(len(batch), -1)
-        lows, highs = rows.amin(1), rows.amax(1)
-        if not (lows.min() > -HUGE / 10 and highs.max() < HUGE / 10):
-            if node.op == "placeholder" and rows.isnan().any():
-                raise InputError(f"the samples of {origin_of(node).layer} hold NaN")
-            self.is_masked |= bool(lows.min() <= -HUGE / 10)
-            rows = rows.where(rows.abs() < HUGE / 10, 0)
-            lows, highs = rows.amin(1), rows.amax(1)
-        self.byte_scales = tuple(top for top in self.byte_scales if node.op == "placeholder" and _are_bytes(rows / top))
-        self.lows += lows.tolist()
-        self.highs += highs.tolist()
-        low, high = min(self.lows), max(self.highs)
-        stride = _coprime_stride(rows.shape[1])
-        counted = rows[:, ::stride].contiguous()
-        counts = torch.histc(counted, _BINS, low, high) * stride if low < high else torch.zeros(_BINS)
-        width = (high - low) / _BINS
-        moved = ((self.points - low) / (width or 1)).long().clamp(0, _BINS - 1)
-        self.points = low + (torch.arange(_BINS) + 0.5) * width
-        self.counts = counts.index_add(0, moved, self.counts)
-        self.zeros += (counted.numel() - counted.count_nonzero().item()) * stride if 0 in (low, high) else 0
-
-    def tail(self, side: int) -> tuple[float, float]:
-        """The extreme on one side, and the scale of the exponential by which a new sample may pass it."""
-        extremes = torch.tensor(self.highs if side > 0 else self.lows, dtype=torch.float64) * side
-        # The gaps between the largest extremes estimate that scale, and vanish where the values are bounded.
-        top = extremes.sort(descending=True).values[: max(2, len(extremes) // 2)]
-        scale = (top[:-1] - top[-1]).mean().item() if len(top) > 1 else 0.1 * abs(top[0].item())
-        return top[0].item() * side, scale
-
-
-def _are_bytes(x: Tensor) -> bool:
-    return bool(x.min() >= 0 and x.max() <= 1 and (x * 255 - (x * 255).round()).abs().max() < 1e-3)
-
-
-def _coprime_stride(length: int) -> int:
-    """A stride that visits every channel."""
-    stride = math.ceil(length / _MAX_COUNTED)
-    while math.gcd(stride, length) > 1:
-        stride += 1
-    return stride
 
 
 def _outside_users(group: Group, leaf: Node) -> list[Node]:
@@ -83,27 +28,46 @@ def _outside_users(group: Group, leaf: Node) -> list[Node]:
 
 
 def required_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
-    """What must be stored whatever the samples show: zero, constants that may be chosen, and room below a mask."""
-    values = [0.0]
+    """What must be stored in any case: zero, rare events, constants that may be chosen, and room below a mask."""
+    values = [0.0, *(value for leaf in group.leaves if leaf in histograms for value in histograms[leaf].reserved)]
     for node in group.members:
         if is_ceiling(node):
             values += [-_CEILING, _CEILING]
         elif is_constant(node) and not all(user.target in EXTREMES for user in node.users):
-            usable = node.meta["val"][node.meta["val"].abs() < HUGE / 10]
+            usable = node.meta["val"][is_near(node, node.meta["val"])]
             values += [bound.item() for bound in usable.aminmax()] if usable.numel() else []
         elif node.target is aten._to_copy.default and node.all_input_nodes[0].meta["val"].dtype is torch.bool:
             values.append(1 / group.gains.get(node, 1.0))
-        elif node in group.leaves and histograms[node].is_masked:
-            if any(user.target is aten.sub.Tensor for user in node.users):
-                peaks = [
-                    histograms[user] for user in node.users if user.target is aten.amax.default and user in histograms
-                ]
-                values.append(min((peaks or [histograms[node]])[0].lows) - _MASK_DEPTH)
-            elif any(formula_of(user) for user in node.users):
-                values.append(-0.7 * _MASK_DEPTH)
-            for total in (histograms[u] for u in node.users if u.target is aten.add.Tensor and u in histograms):
-                values.append(min(total.lows) - max(total.highs) - 2 * _MASK_DEPTH)
+        elif choices := _choices(node):
+            values.append((choices - 1) / group.gains.get(node, 1.0))
+        elif node in group.leaves and histograms[node].masked_sides:
+            values += _room_for_mask(node, histograms)
     return min(values), max(values)
+
+
+def _room_for_mask(node: Node, histograms: dict[Node, Histogram]) -> Iterator[float]:
+    """How far the range must go for saturated values to still mask."""
+    sides = histograms[node].masked_sides
+    if -1 in sides and any(user.target is aten.sub.Tensor for user in node.users):
+        peaks = [histograms[user] for user in node.users if user.target is aten.amax.default and user in histograms]
+        yield min((peaks or [histograms[node]])[0].lows) - _MASK_DEPTH
+    elif -1 in sides and any(formula_of(user) for user in node.users):
+        yield -0.7 * _MASK_DEPTH
+    for user in (user for user in node.users if user in histograms):
+        is_subtracted = user.target is aten.sub.Tensor and user.args[1] is node and 1 in sides
+        if is_subtracted or (user.target is aten.add.Tensor and -1 in sides):
+            depth = max(histograms[user].highs) - min(histograms[user].lows) + 2 * _MASK_DEPTH
+            yield depth if is_subtracted else -depth
+
+
+def _choices(node: Any) -> int:
+    """How many values `node` can take, if it is an index as a float."""
+    if node.target is not aten._to_copy.default:
+        return 0
+    while has(node.args[0], "moves") and len(node.args[0].all_input_nodes) == 1:
+        node = node.args[0]
+    index = node.args[0]
+    return shape_of(index.args[0])[index.args[1]] if index.target is aten.argmax.default else 0
 
 
 def observed_range(group: Group, histograms: dict[Node, Histogram], headroom: float = 0.0) -> Range:
@@ -119,12 +83,14 @@ def observed_range(group: Group, histograms: dict[Node, Histogram], headroom: fl
 def clipped_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
     """The 8-bit range with the least squared error on new samples, measured after the tables that read the tensor."""
     required, widest = required_range(group, histograms), observed_range(group, histograms, 4.0)
-    for top in (top for leaf in group.leaves if leaf in histograms for top in histograms[leaf].byte_scales):
+    for top in (top for leaf in group.leaves if leaf in histograms for top in sorted(histograms[leaf].byte_scales)):
         low, high = observed_range(group, histograms)
         if low == 0 and top / 4 < high <= top:  # pixels, which the firmware can then pass on as they are
             return 0, top
-    if group.is_output or any(_decides(user) for leaf in group.leaves for user in leaf.users):
+    if any(_decides(user) for leaf in group.leaves for user in leaf.users):
         return observed_range(group, histograms, 1.5)
+    if group.is_output:  # its extremes are what the user may be looking for
+        required = observed_range(group, histograms)
     fractions = torch.logspace(-1.5, 0, 64)
     lows, highs = (fractions * widest[0]).clamp(max=required[0]), (fractions * widest[1]).clamp(min=required[1])
     cost = torch.zeros(len(lows), len(highs))
@@ -163,6 +129,27 @@ def _errors(histogram: Histogram, reader: Any, lows: Tensor, highs: Tensor) -> T
     steps = (highs - lows[:, None]) / 255
     errors = rounding * steps**2 / 12 + _CLIPPING_WEIGHT * (below[:, None] + above)
     return errors / ((counts * exact**2).sum() / counts.sum() + 1e-30) if half > 0 else errors * 0
+
+
+def gives_whole_numbers(group: Group) -> bool:
+    """Whether an output holds integers as floats, such as a class index beside its score."""
+    casts = [node for node in group.sources if node.target is aten._to_copy.default and node not in group.gains]
+    return group.is_output and any(
+        not is_float(x) and dtype_of(x) is not torch.bool for node in casts for x in node.all_input_nodes
+    )
+
+
+def group_encoding(group: Group, bounds: Range, wide: bool, headroom: float = 1.0) -> Encoding:
+    """With a power of two for a scale, whole numbers come back exactly."""
+    encoding = encoding_for(bounds, wide, headroom)
+    return (
+        replace(encoding, scale=2.0 ** math.ceil(math.log2(encoding.step))) if gives_whole_numbers(group) else encoding
+    )
+
+
+def constant_encoding(node: Node, wide: bool) -> Encoding:
+    data = node.meta["val"].where(is_near(node, node.meta["val"]), 0)
+    return node.meta.get("fixed_encoding") or encoding_for((data.min().item(), data.max().item()), wide)
 
 
 def encoding_for(bounds: Range, wide: bool, headroom: float = 1.0) -> Encoding:

@@ -43,8 +43,8 @@ class Layer:
         rows = blocks.unflatten(0, (self.groups, self.blocks)).permute(0, 3, 1, 2).flatten(2)
         return rows[..., : self.columns].flatten(0, 1)
 
-    def observe(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> None:
-        """`share` is the part of all samples that this batch is."""
+    def sample(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> Tensor:
+        """Some of what the weights multiply, for `add`. `share` is the part of all samples that this batch is."""
         wanted = math.ceil(max(4 * self.width, min(48 * self.width, 2048)) * share)
         if node.target is aten.conv2d.default:
             patches = _patches(node, batch.flatten(0, 1), self.weight.shape[2:])
@@ -53,8 +53,10 @@ class Layer:
         total = math.prod(patches.shape[:3])
         chosen = torch.randint(total, (wanted,), generator=generator) if total > 2 * wanted else torch.arange(total)
         rows = patches[torch.unravel_index(chosen, patches.shape[:3])].reshape(len(chosen), self.groups, -1)
-        columns = self._blocked(rows.transpose(0, 1).contiguous().nan_to_num(0, 0, 0))
-        self.count += len(chosen)
+        return self._blocked(rows.transpose(0, 1).contiguous().nan_to_num(0, 0, 0))
+
+    def add(self, columns: Tensor) -> None:
+        self.count += columns.shape[2]
         self._sum += columns.sum(2)
         self._products.baddbmm_(columns, columns.mT)
 

@@ -1,23 +1,28 @@
 """The measurements that the choices of post-training quantization rest on."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.graph.channels import weight_users
-from armc.graph.evaluation import evaluate
-from armc.graph.primitives import HUGE
-from armc.graph.symbol import is_constant
+from armc.graph.primitives import WEIGHTED
+from armc.graph.symbol import is_constant, is_float, scalar_of
 from armc.measure.calibration import Calibration
-from armc.measure.sensitivity import Sensitivity, error_weights, probe, results_of
+from armc.measure.objective import Objective, Results, objective_from, run
+from armc.measure.sensitivity import Sensitivity
+from armc.measure.threads import in_order
 from armc.quantize.groups import Group, find_groups
+from armc.quantize.histograms import Histogram, is_near
 from armc.quantize.policy import Policy
-from armc.quantize.ranges import Histogram, clipped_range, encoding_for, observed_range
+from armc.quantize.ranges import clipped_range, constant_encoding, group_encoding, observed_range
 from armc.quantize.rounding import Layer
+from armc.quantize.saturation import mark_far_values, pushed, pushed_constants, reserve_codes
 from armc.tosa.ir import Encoding
 
 
@@ -28,57 +33,107 @@ class Statistics:
     group_of: dict[Node, Group]
     histograms: dict[Node, Histogram]
     layers: list[Layer]
-    error_weights: dict[Node, Tensor]
+    objective: Objective
     narrow: dict[Group, Encoding]  # each group's best 8 bits
+    narrow_noise: dict[Group, float]  # what they add to the outputs
     sensitivity: Sensitivity
 
     @property
     def groups(self) -> list[Group]:
         return list(self.narrow)
 
-    def noise(self, groups: Iterable[Group]) -> float:
-        """What storing these in 8 bits adds to the output."""
-        return math.fsum(self.sensitivity.noise[node] for group in groups for node in group.sources)
-
 
 def gather(graph: Graph, calibration: Calibration, policy: Policy) -> Statistics:
     users = weight_users(graph)
     group_of = find_groups(graph, calibration.pairs, users)
     groups = list(dict.fromkeys(group_of.values()))
-    layers = [Layer(nodes) for nodes in users]
-    histograms, weights = _observe(graph, calibration, groups, layers)
+    seen = _Observations(graph, calibration, groups, users)
+    samples = [*calibration.ordinary, *calibration.unusual]
+    if policy.clips and mark_far_values(graph, calibration, samples, groups, seen.histograms):
+        seen = _Observations(graph, calibration, groups, users)
+        for group in groups:
+            reserve_codes(group, seen.histograms)
     best_range = clipped_range if policy.clips else observed_range
-    narrow = {group: group.pinned or encoding_for(best_range(group, histograms), wide=False) for group in groups}
-    trials: dict[Node, tuple[Tensor, Tensor]] = {}
-    for layer in layers:
-        weight, drift = layer.round(layer.trial_steps, policy.compensates)
-        trials |= dict.fromkeys(layer.nodes, (weight - layer.weight, drift))
+    narrow = {
+        group: group.pinned or group_encoding(group, best_range(group, seen.histograms), False) for group in groups
+    }
+
     rounded = {node: group.member_encoding(node, narrow[group]) for group in groups for node in group.sources}
-    sensitivity = Sensitivity(rounded, trials)
-    # On samples that were not fitted to, as far as they go, so that clipping and overfitting show.
-    samples = calibration.probed(graph) if rounded else []
-    probe(graph, calibration.batches(graph, samples), len(samples), rounded, sensitivity.record, weights)
-    return Statistics(graph, calibration, group_of, histograms, layers, weights, narrow, sensitivity)
+    constant_trials = {node: errors for node in rounded if (errors := _constant_errors(node, group_of))}
+    trials = constant_trials | _weight_trials(seen.layers, policy.compensates)
+    sensitivity = Sensitivity({node: partial(_rounding_errors, node, each) for node, each in rounded.items()}, trials)
+    sensitivity.measure(graph, calibration, seen.objective)
+    noise = {group: math.fsum(sensitivity.noise[node] for node in group.sources) for group in groups}
+    for node in constant_trials:  # a constant has the width of the tensor that it meets
+        noise[group_of[next((x for x in node.all_input_nodes if x in group_of), node)]] += sensitivity.trial_noise[node]
+    return Statistics(
+        graph, calibration, group_of, seen.histograms, seen.layers, seen.objective, narrow, noise, sensitivity
+    )
 
 
-def _observe(
-    graph: Graph, calibration: Calibration, groups: Sequence[Group], layers: Sequence[Layer]
-) -> tuple[dict[Node, Histogram], dict[Node, Tensor]]:
+def _rounding_errors(node: Node, encoding: Encoding, x: Tensor) -> Tensor:
+    errors = encoding.rounded(x).sub_(x)
+    return errors.where(is_near(node, x), 0) if "near" in node.meta else errors
+
+
+def has_own_encoding(node: Node, group_of: dict[Node, Group]) -> bool:
+    """Whether `node` is a constant that is no weight, bias or scalar, and shares no scale."""
+    is_tensor = is_constant(node) and is_float(node) and scalar_of(node) is None
+    return is_tensor and node not in group_of and any(user.target not in WEIGHTED for user in node.users)
+
+
+def _constant_errors(node: Node, group_of: dict[Node, Group]) -> dict[Node, Tensor]:
+    constants = [x for x in node.all_input_nodes if has_own_encoding(x, group_of) and "fixed_encoding" not in x.meta]
+    return {x: _rounding_errors(x, constant_encoding(x, False), x.meta["val"]) for x in constants}
+
+
+def _weight_trials(layers: Sequence[Layer], compensates: bool) -> dict[Node, dict[Node, Tensor]]:
+    trials = {}
+    rounded = in_order(lambda layer: layer.round(layer.trial_steps, compensates), layers)
+    for layer, (weight, drift) in zip(layers, rounded, strict=True):
+        errors = weight - layer.weight
+        trials |= {node: {node.args[1]: errors, node.args[2]: drift} for node in layer.nodes}
+    return trials
+
+
+class _Observations:
     """One pass over the fitted samples. Its memory does not depend on their number."""
-    histograms = {leaf: Histogram() for group in groups for leaf in group.leaves if not is_constant(leaf)}
-    layer_of = {node: layer for layer in layers for node in layer.nodes}
-    energies = dict.fromkeys(results_of(graph), torch.zeros(()))
-    generator, total = torch.Generator().manual_seed(0), len(calibration.fitted)
 
-    def observe(node: Node, batch: Tensor) -> None:
-        if node in histograms:
-            histograms[node].add(node, batch)
-        if node in energies:
-            energies[node] = energies[node] + batch.where(batch.abs() < HUGE / 10, 0).square().sum(0) / total
-        for user in node.users:
-            if user in layer_of:
-                layer_of[user].observe(user, batch, len(batch) / total, generator)
+    def __init__(
+        self, graph: Graph, calibration: Calibration, groups: Iterable[Group], users: Iterable[list[Node]]
+    ) -> None:
+        self.graph, self.calibration = graph, calibration
+        self.leaves = {leaf for group in groups for leaf in group.leaves if not is_constant(leaf)}
+        self.layers = [Layer(nodes) for nodes in users]
+        self.layer_of = {node: layer for layer in self.layers for node in layer.nodes}
+        self.histograms: dict[Node, Histogram] = {}
+        self.objective = objective_from(graph, calibration, self._results())
 
-    for batch in calibration.batches(graph, calibration.fitted):
-        evaluate(graph, batch, observe)
-    return histograms, {node: error_weights(node, energy) for node, energy in energies.items()}
+    def _results(self) -> Iterator[Results]:
+        for samples, is_unusual in ((self.calibration.ordinary, False), (self.calibration.unusual, True)):
+            batches = enumerate(self.calibration.batches(self.graph, samples))
+            for histograms, inputs, results in in_order(self._observe, batches):
+                for node, histogram in histograms.items():
+                    if self.histograms.setdefault(node, histogram) is not histogram:
+                        self.histograms[node].merge(histogram, is_unusual)
+                list(in_order(lambda pair: pair[0].add(torch.cat(pair[1], 2)), inputs.items()))
+                yield results
+
+    def _observe(
+        self, numbered: tuple[int, list[Tensor]]
+    ) -> tuple[dict[Node, Histogram], dict[Layer, list[Tensor]], Results]:
+        histograms, inputs = {}, defaultdict(list)
+        generator = torch.Generator().manual_seed(numbered[0])
+
+        def observe(node: Node, batch: Tensor) -> Tensor:
+            if (replacement := pushed(node, batch)) is not None:
+                batch = replacement
+            if node in self.leaves:
+                histograms[node] = Histogram.of(node, batch)
+            for user in (user for user in node.users if user in self.layer_of):
+                layer, share = self.layer_of[user], len(batch) / len(self.calibration.fitted)
+                inputs[layer].append(layer.sample(user, batch, share, generator))
+            return batch
+
+        results = run(self.graph, numbered[1], observe, pushed_constants(self.graph))
+        return histograms, inputs, results

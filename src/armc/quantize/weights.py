@@ -1,15 +1,15 @@
 """The step of each weight. Vela compresses weights by their entropy, so a coarser step costs less flash and time."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.graph.evaluation import evaluate
 from armc.measure.hardware import Hardware, elements
+from armc.measure.threads import in_order
 from armc.quantize.policy import Policy
 from armc.quantize.rounding import Layer
 from armc.quantize.statistics import Statistics
@@ -69,11 +69,12 @@ class Allocation:
         return theory * max(measured / ((theory * layer.trial_steps**2).sum().item() + 1e-30), 0.5)
 
     def finest_noise(self) -> float:
-        return sum((impact * finest**2).sum().item() for impact, _, finest, _ in self._curves())
+        return sum((impact * finest**2).sum().item() for impact, _, finest, _ in self._curves)
 
     def coarsest_noise(self) -> float:
-        return sum((impact * coarsest**2).sum().item() for impact, _, _, coarsest in self._curves())
+        return sum((impact * coarsest**2).sum().item() for impact, _, _, coarsest in self._curves)
 
+    @cached_property
     def _curves(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """For each layer: its impact, the steps at a coarseness of 1, and the finest and coarsest steps."""
         curves, limit = [], _COARSEST if self.policy.min_sqnr is None else 3 * _COARSEST
@@ -87,6 +88,7 @@ class Allocation:
             curves.append((impact, steps, finest, coarsest))
         return curves
 
+    @cached_property
     def _prunings(self) -> list[tuple[float, float]]:
         """For each layer, the noise of pruning it, and the coarseness from which its cycles are worth that."""
         hardware, prunings = self.hardware, []
@@ -104,8 +106,8 @@ class Allocation:
         return prunings
 
     def coarseness_for(self, noise: float) -> float:
-        impact, steps, finest, coarsest = (torch.cat(column) for column in zip(*self._curves(), strict=True))
-        low, high, prunings = -40.0, 5.0, self._prunings()
+        impact, steps, finest, coarsest = (torch.cat(column) for column in zip(*self._curves, strict=True))
+        low, high, prunings = -40.0, 5.0, self._prunings
         for _ in range(24):
             middle = (low + high) / 2
             reached = (impact * (steps * math.exp(middle / 2)).clamp(finest, coarsest) ** 2).sum()
@@ -114,34 +116,25 @@ class Allocation:
         return float(f"{math.exp(low - 0.01):.3g}")
 
     def round(self, coarseness: float | None) -> Rounded:
+        """Without a coarseness, with the finest steps."""
         rounded, total_bits = Rounded({}, {}, {}, [], None), 0.0
-        curves = self._curves() if coarseness else [None] * len(self.layers)
-        for layer, curve, (added, threshold) in zip(self.layers, curves, self._prunings(), strict=True):
-            steps = self.finest(layer) if curve is None else (curve[1] * math.sqrt(coarseness or 0)).clamp(*curve[2:])
-            pruned = threshold < (coarseness or 0)
-            weight, drift = layer.round(steps.float(), self.policy.compensates, pruned)
-            noise = 0 if curve is None else (curve[0] * steps**2).sum().item() + added * pruned
-            rounded.pruned += layer.nodes * pruned
+        plans = []
+        for layer, (impact, steps, finest, coarsest), (added, threshold) in zip(
+            self.layers, self._curves, self._prunings, strict=True
+        ):
+            steps = (steps * math.sqrt(coarseness or 0)).clamp(finest, coarsest)
+            is_pruned = threshold < (coarseness or 0)
+            noise = (impact * steps**2).sum().item() + (added if is_pruned else 0)
+            rounded.noise |= dict.fromkeys(layer.nodes, noise / len(layer.nodes))
+            rounded.pruned += layer.nodes if is_pruned else []
+            plans.append((layer, steps.float(), is_pruned))
+        results = in_order(lambda plan: plan[0].round(plan[1], self.policy.compensates, plan[2]), plans)
+        for (layer, steps, _), (weight, drift) in zip(plans, results, strict=True):
             for node in layer.nodes:
                 rounded.constants |= {node.args[1]: weight, node.args[2]: node.args[2].meta["val"] + drift}
-                rounded.steps[node.args[1]] = steps.float()
-                rounded.noise[node] = noise / len(layer.nodes)
+                rounded.steps[node.args[1]] = steps
             counts = (weight.flatten(1)[:, :512] / steps[:, None] + 127.5).long().flatten().bincount()
             total_bits += torch.special.entr(counts / counts.sum()).sum().item() / math.log(2) * weight.numel()
         if self.layers:
-            rounded.bits = total_bits / sum(elements(layer.nodes[0].args[1]) for layer in self.layers)
+            rounded.bits = total_bits / sum(layer.weight.numel() for layer in self.layers)
         return rounded
-
-
-def measured_noise(statistics: Statistics, constants: dict[Node, Tensor], indices: Sequence[int]) -> float:
-    """The output noise that other weights cause on some samples."""
-    weights, total = statistics.error_weights, 0.0
-    for batch in statistics.calibration.batches(statistics.graph, indices):
-        exact: dict[Node, Tensor] = {}
-        changed: dict[Node, Tensor] = {}
-        for results, replaced in ((exact, None), (changed, constants)):
-            evaluate(
-                statistics.graph, batch, lambda n, y, r=results: r.update({n: y} if n in weights else {}), replaced
-            )  # type: ignore[misc]
-        total += sum(((changed[n] - exact[n]).square() * weights[n]).nan_to_num(0, 0).sum().item() for n in weights)
-    return total / len(indices)

@@ -11,6 +11,7 @@ from armc.graph.symbol import aten, origin_of
 from armc.measure.hardware import Hardware
 from armc.quantize.groups import Group
 from armc.quantize.policy import Policy
+from armc.quantize.ranges import gives_whole_numbers
 from armc.quantize.statistics import Statistics
 
 
@@ -23,9 +24,10 @@ def fixed_widths(statistics: Statistics, policy: Policy, hardware: Hardware) -> 
         fixed = {group: group.name in policy.wide_tensors for group in groups}
     else:
         for group in groups:
-            if policy.activations == 16 or (group.is_input and not group.is_output):
-                fixed[group] = policy.activations == 16
-            if any(node.meta.get("wide") for node in group.members):
+            if policy.activations == 16:
+                fixed[group] = True
+            is_too_coarse = gives_whole_numbers(group) and statistics.narrow[group].step > 1
+            if is_too_coarse or any(node.meta.get("wide") for node in group.members):
                 fixed[group] = True
         for pattern, bits in policy.precision.items():
             if not (matches := [group for group in groups if _is_in_module(group, pattern)]):

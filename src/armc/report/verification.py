@@ -3,27 +3,10 @@
 from pydantic import BaseModel
 from rich.console import Group
 
-from armc.report.layout import number, plain, section, whole, wrapped
+from armc.measure.score import OutputScore
+from armc.report.layout import figure, number, plain, section, whole, wrapped
 
 _LAYERS_SHOWN = 10
-
-
-class Score(BaseModel):
-    name: str
-    sqnr: float  # dB against float, limited to ±999
-    cosine: float
-    max_error: float
-
-
-class OutputScore(Score):
-    groups: list[Score]  # of an output that is concatenated from parts
-    agreement: float | None = None  # in percent, of the top class with the float model's
-    top1: float | None = None  # in percent, against the labels
-    float_top1: float | None = None
-
-    @property
-    def worst_sqnr(self) -> float:
-        return min(score.sqnr for score in (self, *self.groups))
 
 
 class LayerShare(BaseModel):
@@ -42,7 +25,7 @@ class Verification(BaseModel):
 
 def verification_report(found: Verification) -> Group:
     scores = [
-        (name, f"{score.sqnr:.1f} dB", f"{score.cosine:.5f}", f"{score.max_error:.3g}")
+        (name, figure(score.sqnr, score.matches), f"{score.cosine:.5f}", f"{score.max_error:.3g}")
         for output in found.outputs
         for name, score in [(output.name, output), *((f"  {group.name}", group) for group in output.groups)]
     ]

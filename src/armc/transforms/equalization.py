@@ -1,7 +1,6 @@
 """Scales each channel of a tensor up to the tensor's range, and undoes it in the weights that read it."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from armc.graph.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_af
 from armc.graph.symbol import aten, is_float, shape_of, sole_user
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
+from armc.measure.threads import in_order
 from armc.registry import transforms
 
 _SAMPLES = 32
@@ -93,7 +93,7 @@ def _commutes(node: Any) -> bool:
     """Whether scaling a channel of the input scales the same channel of the result."""
     if formula := formula_of(node):
         return is_homogeneous(formula)
-    if node.target is aten.clamp.default:  # no channel is scaled beyond the tensor's range, which is within the bounds
+    if node.target is aten.clamp.default:  # as long as no scaled channel reaches a bound, which `_room` sees to
         return (node.args[1] or 0) <= 0 <= (node.args[2] or 0)
     if node.target is aten.mul.Tensor:
         return node.args[0] is not node.args[1]
@@ -112,6 +112,47 @@ def _bounds(peaks: Tensor) -> Tensor:
     return growth * highest + 2 * surprise + highest.max() / 64
 
 
+def _limits(node: Any) -> dict[int, float]:
+    """How far a clamp lets its result go below (0) and above (1) zero, where that is neither nothing nor unlimited."""
+    bounds = node.args[1:] if node.target is aten.clamp.default else ()
+    return {side: abs(bound) for side, bound in enumerate(bounds) if bound}
+
+
+def _sets_a_range(node: Node) -> bool:
+    user = sole_user(node)
+    return not (user and user.target in (aten.clamp.default, aten.cat.default))
+
+
+def _extremes(graph: Graph, calibration: Calibration, tracks: dict[Node, tuple[int, Tensor]]) -> dict[Node, Tensor]:
+    """By sample, side and channel, how far each tensor that limits the factors goes from zero."""
+    watched = {node for node in tracks if _sets_a_range(node) or _limits(node)}
+
+    def observe(batch: list[Tensor]) -> dict[Node, Tensor]:
+        found = {}
+
+        def visit(node: Node, x: Tensor) -> None:
+            if node in watched:
+                rows = x.movedim(tracks[node][0] + 1, -1).reshape(len(x), -1, len(tracks[node][1]))
+                found[node] = torch.stack([-rows.amin(1), rows.amax(1)], 1).nan_to_num(0, 0, 0)
+
+        evaluate(graph, batch, visit)
+        return found
+
+    # At a clamp, a factor that is too large for some sample would change the function.
+    samples = calibration.fitted if any(map(_limits, watched)) else calibration.spread(_SAMPLES)
+    samples = sorted({*samples, *calibration.unusual}) if watched else []
+    batches = list(in_order(observe, calibration.batches(graph, samples)))
+    return {node: torch.cat([found[node] for found in batches]) for node in watched}
+
+
+def _room(node: Node, peaks: Tensor) -> Tensor:
+    """The factor by which each channel can grow, within the tensor's range and each bound of a clamp."""
+    rooms = [limit / _bounds(peaks[:, side]) for side, limit in _limits(node).items()]
+    if _sets_a_range(node):
+        rooms.append((peaks.max() / _bounds(peaks.amax(1))).nan_to_num(1))
+    return torch.stack(rooms).amin(0)
+
+
 @transforms(needs=("real data", "free weights"))
 def equalize_channels(graph: Graph, calibration: Calibration, hardware: Hardware, *, most: float = 32.0) -> list[Node]:
     """channels of unequal range -> equal ones, with the factors folded into the neighbouring weights"""
@@ -119,22 +160,12 @@ def equalize_channels(graph: Graph, calibration: Calibration, hardware: Hardware
     roots = np.array([channels.root(channel) for channel in range(len(channels.parents))])
     tracks = {node: (axis, torch.from_numpy(roots[indices])) for node, (axis, indices) in channels.tracks.items()}
     tracks = {node: track for node, track in tracks.items() if track[1].any()}
-    peaks: dict[Node, list[Tensor]] = defaultdict(list)  # by sample and channel
-
-    def observe(node: Node, batch: Tensor) -> None:
-        user = sole_user(node)
-        if node in tracks and not (user and user.target in (aten.clamp.default, aten.cat.default)):
-            rows = batch.movedim(tracks[node][0] + 1, -1).reshape(len(batch), -1, len(tracks[node][1]))
-            peaks[node].append(rows.amax(1).maximum(-rows.amin(1)).nan_to_num(0, 0))
-
-    samples = calibration.spread(_SAMPLES)
-    for batch in calibration.batches(graph, samples if tracks else []):
-        evaluate(graph, batch, observe)
     factors = torch.full([len(roots)], most)
-    for node, batches in peaks.items():
-        seen, (classes, places) = torch.cat(batches), tracks[node][1].unique(return_inverse=True)
-        seen = torch.zeros(len(seen), len(classes)).scatter_reduce(1, places.expand_as(seen), seen, "amax")
-        factors.scatter_reduce_(0, classes, (seen.max() / _bounds(seen)).clamp(max=most).nan_to_num(1), "amin")
+    for node, extremes in _extremes(graph, calibration, tracks).items():
+        classes, places = tracks[node][1].unique(return_inverse=True)
+        peaks = torch.zeros(*extremes.shape[:2], len(classes))
+        peaks.scatter_reduce_(2, places.expand_as(extremes), extremes, "amax")
+        factors.scatter_reduce_(0, classes, _room(node, peaks).clamp(max=most), "amin")
     factors = factors.clamp(min=1).index_fill(0, torch.tensor(0), 1)
 
     changed = [node for node in channels.tables if node in tracks and factors[tracks[node][1][0]] > 1]

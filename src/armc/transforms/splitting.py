@@ -16,6 +16,7 @@ from armc.graph.primitives import WEIGHTED, channel_axis, is_depthwise
 from armc.graph.symbol import arguments, aten, call_like, node_of, origin_of, shape_of, sole_user
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware, elements
+from armc.measure.objective import objective_on
 from armc.measure.score import noise_of
 from armc.measure.sensitivity import probe
 from armc.registry import transforms
@@ -47,17 +48,17 @@ def _readers(x: Node, axis: int) -> list[Any]:
 
 def _measure(graph: Graph, calibration: Calibration, axes: dict[Node, int]) -> dict[Node, Tensor]:
     """For each channel, its peak, the output noise that errors of variance 1 in it cause, and its energy."""
-    found = {node: torch.zeros(3, shape_of(node)[axis]) for node, axis in axes.items()}
 
-    def record(node: Node, x: Tensor, _: Tensor | None, gradient: Tensor) -> None:
+    def record(node: Node, values: dict[Node, Tensor], gradient: Tensor) -> Tensor:
+        x = values[node]
         others = [dim for dim in range(x.dim()) if dim != axes[node] + 1]
-        found[node][0].clamp_(min=x.amax(others).maximum(-x.amin(others)).nan_to_num(0, 0))
-        found[node][1].add_(gradient.square().sum(others))
-        found[node][2].add_(x.square().sum(others))
+        peaks = x.amax(others).maximum(-x.amin(others)).nan_to_num(0, 0)
+        return torch.stack([peaks, gradient.square().sum(others), x.square().sum(others)])
 
     samples = calibration.spread(_SAMPLES)
-    probe(graph, calibration.batches(graph, samples), len(samples), axes, record)
-    return found
+    records = probe(graph, calibration, samples, objective_on(graph, calibration, samples), axes, record)
+    found = {node: torch.stack(records[node] or [torch.zeros(3, shape_of(node)[axis])]) for node, axis in axes.items()}
+    return {node: torch.cat([rows[:, :1].amax(0), rows[:, 1:].sum(0)]) for node, rows in found.items()}
 
 
 def _partition(tables: Tensor, order: Tensor, unit: int, price: float) -> tuple[float, float, list[Tensor]]:

@@ -1,0 +1,84 @@
+"""Measures a finished build against the float model, and says what the samples cannot show."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from armc.graph.network import Network
+from armc.graph.symbol import outputs_of
+from armc.measure.calibration import FEWEST_SAMPLES, Calibration, closed_loop
+from armc.measure.score import OutputScore, Scorer, usable
+from armc.measure.threads import in_order
+
+Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Answers = tuple[int, Sequence[Tensor], Sequence[Tensor]]  # a sample's index, float's results, and the build's
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outputs: list[OutputScore]
+    held_out: int  # without any, the scores say nothing about other data
+    notes: list[str]  # on the samples
+
+    @property
+    def worst_sqnr(self) -> float:
+        return min((sqnr for output in self.outputs if (sqnr := output.worst_sqnr) is not None), default=math.inf)
+
+    @property
+    def is_lost(self) -> bool:
+        return any(part.is_lost for output in self.outputs for part in output.parts)
+
+
+def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdict:
+    """The candidate takes and gives what the network's graph does. It carries its own state through all samples."""
+    signals = calibration.signals or [None] * len(network.outputs)
+    nodes = outputs_of(network.graph)
+    scorers = [Scorer(port.name, y, signal) for port, y, signal in zip(network.outputs, nodes, signals, strict=False)]
+    # The rare samples are all judged, and the others stand for all that are not rare.
+    judged = calibration.judged(network.graph)
+    weights = dict.fromkeys(judged, (len(calibration.samples) - len(calibration.rare)) / len(judged))
+    weights |= dict.fromkeys(calibration.rare, 1.0)
+    undefined: dict[str, None] = {}
+    for index, expected, actual in _answers(network, calibration, candidate, sorted(weights)):
+        for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
+            scorer.add(floats, ours, weights[index])
+            if floats.isnan().any() or not usable(floats.double().abs()).any():
+                undefined[scorer.name] = None
+    outputs = [scorer.score() for scorer in scorers]
+    notes = [
+        f"The float model gives NaN or infinity in {name} on some samples, which do not count." for name in undefined
+    ]
+    held_out = len(judged) if calibration.held_out else 0
+    return Verdict(outputs, held_out, [*notes, *_doubts(network, calibration, outputs)])
+
+
+def _answers(network: Network, calibration: Calibration, candidate: Step, wanted: Sequence[int]) -> Iterator[Answers]:
+    def both(sample: tuple[int, list[Tensor]]) -> Answers:
+        index, inputs = sample
+        return index, network.reference(inputs), candidate(inputs)
+
+    if not calibration.carried:
+        yield from in_order(both, ((index, calibration.inputs(index)) for index in wanted))
+        return
+    calls = closed_loop(candidate, map(calibration.inputs, range(wanted[-1] + 1)), calibration.carried_pairs)
+    for index, actual in enumerate(calls):
+        if index in wanted:
+            yield index, network.reference(calibration.inputs(index)), actual
+
+
+def _doubts(network: Network, calibration: Calibration, outputs: Sequence[OutputScore]) -> Iterator[str]:
+    if not network.inputs:
+        return
+    if not calibration.held_out:
+        count = len(calibration.fitted)
+        found = "The samples are all the same" if count == 1 else f"There are only {count} different samples"
+        yield f"{found}, so other data may be clipped and the error was not measured. Give at least {FEWEST_SAMPLES}."
+        return
+    for place, port in enumerate(network.inputs):
+        if place in calibration.constant_inputs:
+            yield f"Input {port.name} is the same in all samples, so other values of it may be clipped."
+    for output in outputs:
+        if output.worst_sqnr is None and output.worst_matches is None:
+            yield f"The float model's {output.name} is the same on all samples, so its error was not measured."

@@ -1,0 +1,68 @@
+"""Finds the coarsest weights that stay within an allowance, by trying them on samples that they were not fitted to."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from armc.measure.objective import Results, run
+from armc.measure.threads import in_order
+from armc.quantize.statistics import Statistics
+from armc.quantize.weights import Allocation, Rounded
+
+_ROUNDS = 4
+_CLOSE = 1.15  # about 0.1 bit a weight
+
+
+class Trial:
+    """Measures the noise that other weights cause, in each part of each output."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self.statistics, calibration = statistics, statistics.calibration
+        self.samples = [*calibration.judged(statistics.graph), *calibration.rare[:4]]
+        self.is_fair = bool(calibration.held_out)
+
+    def _results(self, constants: dict[Node, Tensor]) -> list[Results]:
+        graph = self.statistics.graph
+        batches = self.statistics.calibration.batches(graph, self.samples)
+        return list(in_order(lambda batch: run(graph, batch, None, constants), batches))
+
+    @cached_property
+    def _exact(self) -> list[Results]:
+        return self._results({})
+
+    def noises(self, constants: dict[Node, Tensor]) -> Tensor:
+        pairs = zip(self._exact, self._results(constants), strict=True)
+        return torch.stack([self.statistics.objective.noises(*pair) for pair in pairs]).sum(0) / len(self.samples)
+
+    @cached_property
+    def plain(self) -> Tensor:
+        """With each weight rounded to the nearest of its channel's 255 steps."""
+        constants = {}
+        for layer in self.statistics.layers:
+            constants |= dict.fromkeys((node.args[1] for node in layer.nodes), layer.round(layer.finest, False)[0])
+        return self.noises(constants)
+
+
+def coarsen(
+    allocation: Allocation, trial: Trial, allowed: float, tolerance: float | None
+) -> tuple[float | None, Rounded]:
+    """With a `tolerance`, which the parts share, no part may get more noise than that beyond plain rounding's."""
+    finest, aim = allocation.finest_noise(), allowed / _CLOSE
+    # The prediction is first-order and comes from the fitted samples, so others have the last word.
+    for _ in range(_ROUNDS):
+        if aim <= finest:
+            break
+        coarseness = allocation.coarseness_for(aim)
+        rounded = allocation.round(coarseness)
+        if not trial.is_fair:
+            return coarseness, rounded
+        noises = trial.noises(rounded.constants)
+        excess = noises.sum().item() / allowed
+        if tolerance is not None:
+            excess = max(excess, (noises / (trial.plain + tolerance / len(noises) + 1e-30)).max().item())
+        if excess <= 1:
+            return coarseness, rounded
+        aim = min(aim, sum(rounded.noise.values())) / excess / _CLOSE
+    return None, allocation.round(None)
