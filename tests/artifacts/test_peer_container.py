@@ -4,6 +4,7 @@ import pytest
 import torch
 from builds import convolution_build, manifest, spec
 
+import armc
 from armc.artifacts.build import package
 from armc.artifacts.containers.pte import file as pte
 from armc.artifacts.containers.pte.program import DelegateCall
@@ -98,3 +99,11 @@ def test_describe_reads_segments_and_named_data():
     description = describe(bytes(serialize_pte_binary(rewritten, extract_delegate_segments=True)))
     assert description.named_data == {"table": 100}
     assert description.methods == describe(ours).methods
+
+
+def test_the_peers_file_runs_alone_on_its_own_float_tensors(tmp_path, peer):
+    (tmp_path / "peer.pte").write_bytes(peer[0])
+    torch.manual_seed(0)
+    model, inputs = TwoHeads(), [torch.randn(5, *shape) / 4 for shape in INPUTS]
+    for actual, expected in zip(armc.run(tmp_path / "peer.pte", inputs).values(), model(*inputs), strict=True):
+        assert actual == pytest.approx(expected.detach().numpy(), abs=0.05)
