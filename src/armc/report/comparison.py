@@ -11,14 +11,19 @@ def comparison_report(comparison: Comparison) -> Group:
         (figure.name, figure.unit, *_cells(figure), plain("worse" if figure.regression else "", "red"))
         for figure in comparison.figures
     ]
+    # In one column, because three would cut long names apart in a narrow terminal.
     changes = [
-        (change.name, change.before, change.after, plain("breaks callers" if change.regression else "", "red"))
+        [
+            plain(f"{change.name}: ", "cyan")
+            + plain(f"{change.before} -> {change.after}", "default")
+            + plain("  breaks callers" if change.regression else "", "red")
+        ]
         for change in comparison.changes
     ]
     numbers = map(number, ("before", "after", "change"))
     return Group(
         section("Figures", [wrapped(), whole(style="dim"), *numbers, whole()], figures),
-        section("Other changes", [wrapped(), wrapped("before"), wrapped("after"), whole()], changes),
+        section("Other changes", [wrapped()], changes),
         section("Notes", [wrapped(style="yellow")], ([note] for note in comparison.notes)),
     )
 
