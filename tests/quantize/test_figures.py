@@ -65,6 +65,13 @@ def test_poor_samples_earn_a_note_and_no_figure(kind):
     assert manifest.errors[0].sqnr is None and kind in " ".join(manifest.notes)
 
 
+def test_samples_without_a_close_call_earn_a_note():
+    x = torch.randn(64, 1, 8) * 0.1 + torch.tensor([1.0, -1.0]).repeat(32).view(-1, 1, 1)
+    model = nn.Sequential(with_outputs(mlp(8, 1), x, 0.0, 15.0), nn.Sigmoid())
+    assert "close call" in compiled(model, x).manifest.notes[0]
+    assert not compiled(model, x * torch.rand(64, 1, 1)).manifest.notes
+
+
 def test_made_up_samples_earn_no_figure():
     manifest = armc.compile(mlp(16, 4), (torch.randn(1, 16),), target="tosa-int").manifest
     assert (manifest.errors[0].sqnr, manifest.quantization.held_out) == (None, 0)

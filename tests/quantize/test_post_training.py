@@ -195,6 +195,15 @@ def test_noise_is_never_a_success(measure):
         measure(Net(lambda x: (x * 1000).sin()), (8, 16))
 
 
+@pytest.mark.parametrize("steps", [0, 20])
+def test_a_model_that_is_already_pruned_keeps_its_zeros(measure, steps):
+    model = convolutions()
+    model[2].weight[:, 1::2] = 0
+    build, _ = measure(model, (1, 4, 8, 8), draw=smooth, qat_steps=steps)
+    weight = [value for value in deserialize(build.tosa[0]).operators() if value.op == "CONV2D"][-1].inputs[1].data
+    assert weight[..., ::2].any() and not weight[..., 1::2].any()
+
+
 def test_pruning_leaves_two_zeros_in_four_and_saves_cycles(measure):
     model, options = (
         convolutions(),

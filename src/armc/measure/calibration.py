@@ -165,7 +165,10 @@ def _survey(network: Network, calibration: Calibration) -> Tensor:
             signal.add(y[None])
             sketch.append(_extremes(y))
     unusualness = torch.zeros(len(calibration.samples), dtype=torch.float64)
-    for sketch in map(torch.stack, sketches):
+    views = list(map(torch.stack, sketches))
+    # Probabilities err where they are undecided, which may be on very few samples.
+    views += [(p * (1 - p)).sum(1, True) for p in views if p.shape[1] <= _SKETCH and p.min() >= 0 and p.max() <= 1]
+    for sketch in views:
         squares = (sketch - sketch.mean(0)).square()
         unusualness = unusualness.maximum((squares / squares.mean(0)).nanmean(1).nan_to_num(0))
     return unusualness

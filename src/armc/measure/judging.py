@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.fx import Node
 
 from armc.graph.network import Network
 from armc.graph.symbol import outputs_of
 from armc.measure.calibration import FEWEST_SAMPLES, Calibration, closed_loop
-from armc.measure.score import OutputScore, Scorer, usable
+from armc.measure.parts import logits_of
+from armc.measure.score import Moments, OutputScore, Scorer, usable
 from armc.measure.threads import in_order
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -68,6 +70,12 @@ def _answers(network: Network, calibration: Calibration, candidate: Step, wanted
             yield index, network.reference(calibration.inputs(index)), actual
 
 
+def _is_always_certain(node: Node, signal: Moments) -> bool:
+    """Whether these are probabilities that are, on all samples together, less undecided than one of a half."""
+    undecided = signal.samples * (signal.mean * (1 - signal.mean) - signal.variance)
+    return logits_of(node) is not None and undecided.min() >= -1e-6 and bool(0 < undecided.sum() < 0.25)
+
+
 def _doubts(network: Network, calibration: Calibration, outputs: Sequence[OutputScore]) -> Iterator[str]:
     if not network.inputs:
         return
@@ -79,6 +87,9 @@ def _doubts(network: Network, calibration: Calibration, outputs: Sequence[Output
     for place, port in enumerate(network.inputs):
         if place in calibration.constant_inputs:
             yield f"Input {port.name} is the same in all samples, so other values of it may be clipped."
+    for output, node, signal in zip(outputs, outputs_of(network.graph), calibration.signals, strict=False):
+        if _is_always_certain(node, signal):
+            yield f"No sample is a close call for {output.name}, so on close calls its error may be much larger."
     for output in outputs:
         if output.worst_sqnr is None and output.worst_matches is None:
             yield f"The float model's {output.name} is the same on all samples, so its error was not measured."

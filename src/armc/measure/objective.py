@@ -9,21 +9,28 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.graph.evaluation import Visitor, evaluate
-from armc.graph.symbol import is_constant, is_float, outputs_of
+from armc.graph.symbol import is_constant, is_float, outputs_of, shape_of
 from armc.measure.calibration import Calibration, batch_size
+from armc.measure.parts import logits_of
 from armc.measure.score import Moments, error_weights, usable
 from armc.measure.threads import in_order
 
 _FOLLOWED_CALLS = 48  # after which an error in the state is taken to go on fading as it has
+_FEW_PROBABILITIES = 64
 _NUDGE = 1e-2  # of the state's own spread
 
 Results = dict[Node, Tensor]
 
 
 def results_of(graph: Graph) -> list[Node]:
-    """The float outputs, and the floats that integer or bool results are decided from."""
+    """The float outputs, and the floats that integer or bool results are decided from.
+
+    A few probabilities are mostly saturated, and hide errors that a closer call would show. So their logits count too.
+    """
+    outputs = outputs_of(graph)
     decisions = [node for node in graph.nodes if node.op == "call_function" and not is_float(node)]
-    candidates = [*outputs_of(graph), *(operand for node in decisions for operand in node.all_input_nodes)]
+    logits = [x for y in outputs if math.prod(shape_of(y)) <= _FEW_PROBABILITIES and (x := logits_of(y))]
+    candidates = [*outputs, *logits, *(operand for node in decisions for operand in node.all_input_nodes)]
     return list(dict.fromkeys(node for node in candidates if is_float(node) and not is_constant(node)))
 
 

@@ -64,16 +64,16 @@ def _quantized(division: Division, is_real: bool, settings: Settings, backend: B
     """The quantizer predicts its error and the pieces' errors add up, so a miss is made up by asking for more."""
     needed = settings.profile.quantization.min_sqnr if settings.min_sqnr is None else settings.min_sqnr
     has_choices = any(piece.route.source != "none" for piece in division.pieces)
-    best = _attempt(division, {"min_sqnr": needed}, settings, backend)
+    best = attempt_with(division, {"min_sqnr": needed}, settings, backend)
     if needed is None and is_real and has_choices and (doubt := _surprise(best)) > _SURPRISE:
-        second = _attempt(division, {"doubt": doubt}, settings, backend)
+        second = attempt_with(division, {"doubt": doubt}, settings, backend)
         best = second if second.reached > best.reached + 2 else best
     attempt, asked = best, needed
     for _ in range(_ATTEMPTS - 1 if has_choices else 0):
         if not _shortfall(attempt, needed, is_real):
             break
         asked = 40 if asked is None else asked + min(max((needed or 0) - attempt.reached, 0), 6) + 1
-        attempt = _attempt(division, {"min_sqnr": asked}, settings, backend)
+        attempt = attempt_with(division, {"min_sqnr": asked}, settings, backend)
         best = attempt if not _shortfall(attempt, needed, is_real) else max(best, attempt, key=lambda a: a.reached)
     if shortfall := _shortfall(best, needed, is_real):
         raise BudgetError(shortfall)
@@ -103,7 +103,7 @@ def _shortfall(attempt: Attempt, needed: float | None, is_real: bool) -> str | N
     return None
 
 
-def _attempt(division: Division, aims: dict[str, Any], settings: Settings, backend: Backend) -> Attempt:
+def attempt_with(division: Division, aims: dict[str, Any], settings: Settings, backend: Backend) -> Attempt:
     """Fine-tuned graphs are kept only if they do better on the held-out samples."""
     results = [_quantize(piece, replace(piece.route.policy, **aims)) for piece in division.pieces]
     plain = _judged(division, [lower_piece(*result, backend) for result in results])

@@ -14,6 +14,7 @@ from armc.graph.symbol import outputs_of
 from armc.measure.calibration import Calibration
 from armc.measure.objective import objective_on
 from armc.measure.score import usable
+from armc.quantize.rounding import is_two_of_four
 from armc.quantize.trainable import Trainable
 
 _WEIGHT_RATE = 0.05  # of a rounding step
@@ -51,6 +52,9 @@ def distill(
     for node in layers:
         weight, bias = (student.parts[student.paths[x.name]] for x in node.args[1:3])
         units[weight] = node.args[1].meta["steps"].view(-1, *[1] * (weight.dim() - 1))
+        rates[weight] = _WEIGHT_RATE
+        if is_two_of_four(data := node.args[1].meta["val"]):
+            rates[weight] = _WEIGHT_RATE * (data != 0)
         rates[bias] = _BIAS_RATE * error * node.meta["encoding"].step * node.meta["encoding"].limits[1]
     # Adam moves a stand-in for each parameter by about 1 a step, which a rate turns into the parameter's own units.
     moves = {parameter: torch.zeros_like(parameter) for parameter in rates}
@@ -67,7 +71,7 @@ def distill(
                 parameter += pace * rates[parameter] * move
             elif step < steps * (1 - _SETTLING):
                 position = parameter / units[parameter]
-                parameter += pace * _WEIGHT_RATE * units[parameter] * (move + _PULL * (position.round() - position))
+                parameter += pace * rates[parameter] * units[parameter] * (move + _PULL * (position.round() - position))
     return student.trained()
 
 

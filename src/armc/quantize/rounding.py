@@ -133,10 +133,19 @@ class Layer:
             return nearest.reshape(self.weight.shape), torch.zeros(len(steps))
         order, upper, _ = self._factors
         exact = self._blocked(scaled.unflatten(0, (self.groups, -1)))
-        kept = _rows(self._blocked(self.pruning[0][None]), order) if pruned else None
+        kept = None
+        if self.groups == 1 and is_two_of_four(self.weight):
+            kept = _rows(self._blocked(self.weight.flatten(1)[None] != 0), order)
+        elif pruned:
+            kept = _rows(self._blocked(self.pruning[0][None]), order)
         whole = _rows(_round_in_turn(_rows(exact, order), upper, kept), order.argsort(1))
         drift = (self.mean[:, None] @ (exact - whole)).reshape(self.groups, self.blocks, -1).sum(1).flatten()
         return (self._unblocked(whole) * steps[:, None]).reshape(self.weight.shape), drift * steps
+
+
+def is_two_of_four(weight: Tensor) -> bool:
+    """Whether every four input channels have two zeros, which halves a U85's cycles."""
+    return weight.shape[1] % 4 == 0 and bool(weight.unflatten(1, (-1, 4)).count_nonzero(2).max() <= 2)
 
 
 def _rows(matrices: Tensor, order: Tensor) -> Tensor:
