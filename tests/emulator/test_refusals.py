@@ -1,6 +1,5 @@
 """Streams that are wrong in one known way, or damaged at random, give a StreamError and nothing worse."""
 
-import struct
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -9,9 +8,10 @@ import numpy as np
 import pytest
 
 from armc.backends.ethos_u.emulator import Emulator, StreamError, stream
-from armc.backends.ethos_u.emulator.commands import COMMAND_SETS, LONG, parse, unwrap
+from armc.backends.ethos_u.emulator.commands import COMMAND_SETS, unwrap
 
 from . import tflite_models, tosa_graphs
+from .editing import commands_of, edited, with_commands
 from .programs import Setting, compile_model
 
 U55, U65, U85 = Setting("ethos-u55-128"), Setting("ethos-u65-512", "Dedicated_Sram_384KB"), Setting("ethos-u85-512")
@@ -26,27 +26,6 @@ def built(name, setting):
     else:
         model, inputs, _ = tflite_models.random_case(name, "int8", rng)
     return compile_model(model, setting), inputs
-
-
-def commands_of(program):
-    return [(name, value) for _, name, value in parse(*unwrap(program.command_stream))]
-
-
-def with_commands(program, commands):
-    codes = {command.name: code for code, command in COMMAND_SETS[unwrap(program.command_stream)[0].family].items()}
-    words = []
-    for name, value in commands:
-        code = codes[name]
-        words += [code | value >> 32 << 16, value & 0xFFFFFFFF] if code & LONG else [code | value << 16]
-    payload = struct.pack(f"<{len(words) + 1}I", 2 | len(words) << 16, *words)
-    return replace(program, command_stream=program.command_stream[:28] + payload)
-
-
-def edited(program, **changes):
-    """Each named command gets the value, or is left out for None."""
-    commands = [(name, changes.get(name, value)) for name, value in commands_of(program)]
-    assert commands != commands_of(program)
-    return with_commands(program, [(name, value) for name, value in commands if value is not None])
 
 
 @both_families

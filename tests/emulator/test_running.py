@@ -12,6 +12,7 @@ from armc.backends.ethos_u.emulator import DataError, Emulator, StreamError, run
 from armc.backends.ethos_u.emulator.scaling import Rounding, Scale
 
 from . import tflite_models, tosa_graphs
+from .editing import edited
 from .programs import Setting, compile_model, noise
 from .tosa_graphs import I8, I32
 
@@ -121,3 +122,12 @@ def test_scaling_equals_rational_arithmetic_even_beyond_64_bits(rounding, multip
         values = np.random.default_rng(0).integers(-peak, peak, 200)
         expected = [DEFINITIONS[rounding](Fraction((x - 2) * multiplier, 1 << shift)) for x in values.tolist()]
         assert Scale(multiplier, shift, rounding, bias=-2)(values, peak).tolist() == expected
+
+
+def test_the_u85_ignores_the_scale_that_earlier_velas_give_an_average():
+    rng = np.random.default_rng(0)
+    m = tflite_models.Model(rng, np.int8)
+    x, options = m.input([1, 4, 4, 32]), tflite_models.schema.Pool2DOptionsT(tflite_models.VALID, 1, 1, 4, 4)
+    case = tflite_models.answered(m.serialize(m.apply("AVERAGE_POOL_2D", [x], m.like(x, [1, 1, 1, 32]), options)), rng)
+    program = edited(compile_model(case.model, U85), OFM_SCALE=0x2022_4000_0001)
+    assert Emulator(program)(case.inputs)[0].tobytes() == case.outputs[0].tobytes()

@@ -131,7 +131,9 @@ def _cop2(words: tuple[int, ...]) -> tuple[int, int, int]:
     """After a header of 16 bytes comes one entry: its kind, its length, Vela's metadata, and the commands."""
     require(len(words) > 10, "the command stream is cut short")
     kind, length, metadata_length, tag, _, _, configuration = words[4:11]
-    require(kind == 1 and tag == int.from_bytes(b"VEUM", "little"), "the command stream does not begin with Vela's entry")
+    require(
+        kind == 1 and tag == int.from_bytes(b"VEUM", "little"), "the command stream does not begin with Vela's entry"
+    )
     return configuration, 7 + metadata_length // 4, 6 + length // 4
 
 

@@ -315,9 +315,8 @@ class Decoder(ABC):
 
         return Values(compute, max(peak, abs(fill)))
 
-    def average(self, kernel: Kernel, scale: Scale) -> Values:
+    def average(self, kernel: Kernel) -> Values:
         """The pool that divides by itself."""
         require(max(kernel.taps) <= 8, f"an average over {kernel.taps} is beyond the limit of 8 by 8")
-        require(scale.is_unit, "an average that divides by itself also has a scale")
         sums = self.pool(kernel, np.add)
         return sums.then(kernel.average, sums.peak)

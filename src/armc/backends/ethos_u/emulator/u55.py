@@ -170,7 +170,8 @@ class U55(Decoder):
             require(self.global_scale().is_unit, "a max pool has a scale")
             return self.store(self.pool(kernel, np.maximum))
         if kernel.padded:
-            return self.store(self.average(kernel, self.global_scale()))
+            require(self.global_scale().is_unit, "a padded average has a scale")
+            return self.store(self.average(kernel))
         return self.store_sums(self.pool(kernel, np.add))
 
     # Elementwise operations

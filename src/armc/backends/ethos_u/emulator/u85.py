@@ -142,7 +142,7 @@ class U85(Decoder):
 
     # Operations that use the accumulators
 
-    def accumulate(self, values: Values | None, combine: Binary | None = np.add) -> Action:
+    def accumulate(self, values: Values | None, combine: Binary | None = np.add, scales: bool = True) -> Action:
         """Merges with what the accumulators start from, then scales and stores, unless the output is off."""
         word, shape = self.registers["ACC_FORMAT"], self.ofm_shape
         wide = field(word, 0, 2)
@@ -162,7 +162,7 @@ class U85(Decoder):
             return lambda machine: setattr(machine, "accumulators", compute(machine))
         self.kept = None
         if self.has_global_scale:
-            return self.store(self.scaled(values, self.scale("OFM")))
+            return self.store(self.scaled(values, self.scale("OFM")) if scales else values)
         records = _wide_records if wide else _records
         return self.store(self.scaled_by_channel(values, [self.stream("SCALE")], records, *self.rounding("OFM")))
 
@@ -231,8 +231,9 @@ class U85(Decoder):
         if mode in (MAX, MIN):
             function = np.maximum if mode == MAX else np.minimum
             return self.accumulate(self.pool(kernel, function), function)
-        if mode == AVERAGE:
-            return self.accumulate(self.average(kernel, self.scale("OFM")), combine=None)
+        if mode == AVERAGE:  # OFM_SCALE is not read: Vela 5.3 sets it to 1, and earlier ones to 1 / the kernel's area
+            require(self.has_global_scale, "an average has no global scale")
+            return self.accumulate(self.average(kernel), combine=None, scales=False)
         require(kernel.taps[0 if mode == ARGMAX_X else 1] == 1, "an argmax has two dimensions")
         shape = self.ofm_shape
         operand = self.kernel_input(kernel, shape[2], pointwise=True)
