@@ -111,6 +111,20 @@ def test_a_model_that_is_quantized_already_takes_pixels(normalization):
     assert decibels(from_the_camera(build, pixels), torch.stack(list(map(model, x)))) > 36
 
 
+class Bytes(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1) / 255)
+
+
+@torch.no_grad()
+def test_a_uint8_input_is_a_picture_and_is_stored_channels_last():
+    torch.manual_seed(0)
+    model, (pixels, _) = Bytes(3 * SIDE**2, 32).eval(), pictures((1, 3, SIDE, SIDE), (0, 1))
+    x = torch.tensor(pixels, dtype=torch.uint8).movedim(-1, -3).contiguous()
+    build = armc.compile(model, x[0], calibration=x, board="grove-vision-ai-v2")
+    assert decibels(from_the_camera(build, pixels), torch.stack(list(map(model, x)))) > 30
+
+
 def test_a_picture_is_recorded_and_anything_else_is_not_taken_for_one(tmp_path):
     torch.manual_seed(0)
     model, (pixels, x) = stem().eval(), pictures((1, 3, SIDE, SIDE), IMAGENET)

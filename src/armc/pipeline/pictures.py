@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from armc.artifacts.containers import container_named
 from armc.artifacts.manifest import Picture
@@ -23,13 +24,17 @@ _LEAST_SIDE = 8  # of an input that might be a picture, where nobody has said so
 def with_pictures(
     settings: Settings, model: Model, samples: Sequence[Sample] | None, options: ImageOptions, is_io_chosen: bool
 ) -> Settings:
-    """An input is known to be a picture if there is a mean or a std for it, and its samples can be pictures."""
+    """An input is known to be a picture if it is uint8, or has a mean or a std and samples that can be pictures."""
     shapes = {place: tuple(x.shape) for place, x in enumerate(model.example) if x.is_floating_point()}
     shapes = {place: shape for place, shape in shapes.items() if min(picture_size(shape)) > 1}
     places = []
     if options.mean is not None or options.std is not None:
         places = _picture_places(shapes, list(samples[:_CHECKED_SAMPLES]) if samples else [], options)
     pictures = tuple(_picture(model.input_names[place], shapes[place], options) for place in places)
+    as_they_are = replace(options, mean=(0,), std=(1 / 255,))
+    for name, x in zip(model.input_names, model.example, strict=True):
+        if x.dtype is torch.uint8 and min(picture_size(tuple(x.shape))) >= _LEAST_SIDE:
+            pictures += (_picture(name, tuple(x.shape), as_they_are),)
     if settings.io == "pixels" and not pictures:
         raise InputError(
             "--io pixels needs a float input that is a picture, with --mean and --std as used in training "

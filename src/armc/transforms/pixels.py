@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from armc.graph.network import Network, Port
 from armc.graph.primitives import shrunk
-from armc.graph.symbol import arguments, aten, call_like, inputs_of, shape_of, tensor_of
+from armc.graph.symbol import arguments, aten, call_like, inputs_of, is_float, shape_of, tensor_of
 from armc.measure.calibration import Calibration
 from armc.tosa.ir import Encoding
 from armc.transforms.editing import replace_node
@@ -46,13 +46,15 @@ def take_pixels(
         if place is None:  # it belongs to another partition
             continue
         node = inputs_of(network.graph)[place]
+        axes = list(range(len(shape_of(node))))
+        axes.append(axes.pop(picture.axis))
+        node.meta["fixed_order"] = tuple(axes)
+        if not is_float(node):  # uint8 is stored as pixel - 128 anyway
+            continue
         mean, std = (_along(values, picture.axis, node) * _LEVELS for values in (picture.mean, picture.std))
         middle = round(mean.mean().clamp(0, _LEVELS).item())
         affine = Affine(shrunk(1 / std), shrunk((middle - mean).round(decimals=6) / std))
-        axes = list(range(len(shape_of(node))))
-        axes.append(axes.pop(picture.axis))
         node.meta["fixed_encoding"] = Encoding(torch.int8, 1.0, middle + _STORED_BLACK)
-        node.meta["fixed_order"] = tuple(axes)
         before = set(network.graph.nodes)
         substitute(node, affine)
         for restored in [x for x in network.graph.nodes if x not in before and x.target is aten.add.Tensor]:
