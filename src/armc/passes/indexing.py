@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.errors import CannotLowerError
-from armc.graph.symbol import arguments, aten, is_constant, shape_of
+from armc.graph.primitives import VIEWS, shrunk
+from armc.graph.symbol import arguments, aten, is_constant, shape_of, tensor_of
 from armc.registry import decomposes, rewrites
 
 _MAX_SLICES = 32  # beyond this many copies one GATHER is cheaper
@@ -47,13 +48,37 @@ def decompose_embedding(rows: Tensor, indices: Tensor, *_: Any) -> Tensor:
     return rows.index_select(0, indices.reshape(-1)).reshape(*indices.shape, rows.shape[1])
 
 
+def _unexpanded(index: Any) -> Tensor:
+    """Indices with length 1 along every axis that they were only expanded over."""
+    if is_constant(index):
+        return shrunk(index)
+    source, moves = index.node, []
+    while source.target in (*VIEWS, aten.expand.default):
+        moves.append(source)
+        source = source.args[0]
+    positions = _positions(tensor_of(source))
+    for move in reversed(moves):
+        positions = move.target(positions, move.args[1])
+    positions = shrunk(positions)
+    is_in_order = torch.equal(positions.flatten(), torch.arange(math.prod(shape_of(source))))
+    return tensor_of(source).reshape(positions.shape) if is_in_order else index
+
+
 @decomposes(aten.gather)
 def decompose_gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    """gather -> index_select"""
+    """gather -> index_select, of whole rows where the indices are expanded"""
     if x.dim() == 0:
         return x.expand(index.shape)
-    starts = _positions(x).gather(dim, torch.zeros(index.shape, dtype=torch.int64))
-    return _take(x, index * math.prod(x.shape[dim % x.dim() + 1 :]) + starts)
+    dim, shape, index = dim % x.dim(), index.shape, _unexpanded(index.reshape(index.shape or [1]))
+    x = x[tuple(slice(None if axis == dim else length) for axis, length in enumerate(shape))]
+    whole = [axis for axis in range(x.dim()) if axis != dim and index.shape[axis] == 1]
+    last = list(range(x.dim() - len(whole), x.dim()))
+    rows, index = x.movedim(whole, last), index.movedim(whole, last)
+    dim, outer = dim - sum(axis < dim for axis in whole), rows.shape[: x.dim() - len(whole)]
+    index = index.reshape(index.shape[: len(outer)])
+    starts = torch.arange(math.prod(outer)).reshape(outer).gather(dim, torch.zeros(index.shape, dtype=torch.int64))
+    picked = rows.flatten(0, len(outer) - 1).index_select(0, (index * math.prod(outer[dim + 1 :]) + starts).flatten())
+    return picked.unflatten(0, index.shape).movedim(last, whole).expand(shape or [1]).reshape(shape)
 
 
 @decomposes(aten.index, aten._unsafe_index)

@@ -68,7 +68,7 @@ class Proofs:
     def _derived(self, node: Any, track: Track) -> Facts:
         if track.places is not None:
             axes = [self._groups.tracks[x].axis if x in self._groups.tracks else track.axis for x in track.operands]
-            return _moved(list(map(self._of, track.operands, axes)), track.places)
+            return _moved(list(map(self._of, track.operands, axes, strict=True)), track.places)
         descriptions = [self.facts[x].labels.tolist() for x in track.operands]
         for constant, axis in channel_constants(node, track.axis):
             descriptions.append([row.tobytes() for row in _by_channel(constant.meta["val"], axis).numpy()])
@@ -136,7 +136,7 @@ def _numbered(descriptions: Iterable[Hashable]) -> Tensor:
 
 
 def _moved(pieces: list[Facts], places: Tensor) -> Facts:
-    low, high, varies = (torch.cat(rows)[places] for rows in zip(*((x.low, x.high, x.varies) for x in pieces)))
+    low, high, varies = (torch.cat([getattr(x, name) for x in pieces])[places] for name in ("low", "high", "varies"))
     labels = [(index, label) for index, piece in enumerate(pieces) for label in piece.labels.tolist()]
     # A flattened channel has many places, and each equals only the corresponding place of an equal channel.
     turns = {place: itertools.count() for place in places.tolist()}

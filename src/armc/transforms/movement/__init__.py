@@ -1,0 +1,1 @@
+"""Data movement that the weights beside it can do for nothing."""
