@@ -16,7 +16,10 @@ add:
     - one-window-to-linear
   quantize:
     - scale-features
+    - fold-strided-slices
+    - fold-channel-shuffles
     - remove-dead-channels
+    - negate-steep-channels
     - keep-dynamic-range
     - amplify-quiet-bands
     - factor-fourier-transforms
