@@ -11,7 +11,7 @@ import numpy as np
 from armc.api.arguments import Channels, File, ModelSource, Progress, image_options, importing, open_model
 from armc.artifacts.build import Build
 from armc.artifacts.inspect import has_manifest, open_artifact
-from armc.artifacts.manifest import Manifest
+from armc.artifacts.manifest import Manifest, TensorSpec
 from armc.artifacts.tensors import model_shape
 from armc.errors import InputError
 from armc.frontend.images import ImageOptions
@@ -76,11 +76,12 @@ def verify(
     build, image = build if isinstance(build, Build) else load(build), image_options(mean, std, resize)
     if not all(math.isfinite(limit) for limit in (min_sqnr, max_top1_drop) if limit is not None):
         raise InputError("--min-sqnr and --max-top1-drop take a number")
-    specs = build.manifest.inputs
+    specs = _whole_windows(build.manifest)
     _require_inputs([spec.name for spec in specs], inputs)
     progress("Loading the model")
     with importing():
         from armc.pipeline.recheck import check_streams
+        from armc.pipeline.streaming import as_streamed
         from armc.pipeline.verification import missed_thresholds, verify_build
     shapes = [f"{list(model_shape(spec))}:{spec.model_dtype}" for spec in specs] if isinstance(model, File) else []
     if not isinstance(model, File) and example_inputs is None and not example_kwargs:
@@ -93,7 +94,9 @@ def verify(
         except InputError:
             raise error from None
     pictures = replace(_recorded(build.manifest) or loaded.image or ImageOptions(), **image)
-    samples = _samples_for(build.manifest, inputs, pictures, sample_rate)
+    samples = _samples_for(build.manifest.model_copy(update={"inputs": specs}), inputs, pictures, sample_rate)
+    if build.manifest.stream:
+        loaded, samples = as_streamed(loaded, samples, build.manifest.stream)
     progress("Checking the command stream")
     check_streams(build, samples)
     found = verify_build(build, loaded, samples, labels, reference, progress)
@@ -150,6 +153,16 @@ def _require_inputs(names: Sequence[str], inputs: Any) -> None:
 def _recorded(manifest: Manifest) -> ImageOptions | None:
     """How the compile read its pictures."""
     return next((ImageOptions(tuple(each.mean), tuple(each.std), each.resize) for each in manifest.pictures), None)
+
+
+def _whole_windows(manifest: Manifest) -> list[TensorSpec]:
+    """The inputs as the float model takes them, which a streamed build does a step at a time."""
+    if manifest.stream is None:
+        return manifest.inputs
+    first, *others = manifest.inputs
+    shape = list(first.shape)
+    shape[first.permutation.index(manifest.stream.axis)] = manifest.stream.window
+    return [first.model_copy(update={"shape": shape}), *others]
 
 
 def _samples_for(manifest: Manifest, inputs: Any, image: ImageOptions, sample_rate: int | None) -> Sequence[Sample]:

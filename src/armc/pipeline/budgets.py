@@ -92,10 +92,18 @@ def check(settings: Settings, manifest: Manifest) -> None:
         raise BudgetError("\n".join(missed))
 
 
-def missed_accuracy(needed: float, reached: float, quantized: Quantized | None) -> str:
+def missed_accuracy(needed: float, reached: float, quantized: Quantized | None, remedies: str) -> str:
     shares = quantized.noise_shares if quantized else {}
     blame = f" Most of the error arises in {max(shares, key=shares.__getitem__)}." if shares else ""
-    return (
-        f"the best build reaches {reached:.1f} dB against float, and {needed:g} dB are needed.{blame}"
-        " Try --profile int16, --qat-steps, more calibration samples, or a lower --min-sqnr."
-    )
+    return f"the best build reaches {reached:.1f} dB against float, and {needed:g} dB are needed.{blame} {remedies}"
+
+
+def accuracy_remedies(settings: Settings, is_real: bool, can_tune: bool) -> str:
+    """Only those that this compile has not used, and that it would accept."""
+    remedies = []
+    if settings.profile.quantization.activations != 16:
+        remedies.append("--profile int16")
+    if can_tune and is_real and not settings.qat_steps:
+        remedies.append("--qat-steps")
+    remedies.append("more calibration samples" if is_real else "real samples with --calib")
+    return f"Try {', '.join(remedies)}, or accept it with a lower --min-sqnr, down to 0."

@@ -70,12 +70,22 @@ def _quantized(division: Division, is_real: bool, settings: Settings, backend: B
         best = second if second.reached > best.reached + 2 else best
     attempt, asked = best, needed
     for _ in range(_ATTEMPTS - 1 if has_choices else 0):
-        if not _shortfall(attempt, needed, is_real):
+        if not _shortfall(attempt, needed, is_real, settings):
             break
         asked = 40 if asked is None else asked + min(max((needed or 0) - attempt.reached, 0), 6) + 1
+<<<<<<< ours
         attempt = attempt_with(division, {"min_sqnr": asked}, settings, backend)
         best = attempt if not _shortfall(attempt, needed, is_real) else max(best, attempt, key=lambda a: a.reached)
     if shortfall := _shortfall(best, needed, is_real):
+=======
+        attempt = _attempt(division, {"min_sqnr": asked}, settings, backend)
+        best = (
+            attempt
+            if not _shortfall(attempt, needed, is_real, settings)
+            else max(best, attempt, key=lambda a: a.reached)
+        )
+    if shortfall := _shortfall(best, needed, is_real, settings):
+>>>>>>> theirs
         raise BudgetError(shortfall)
     return best
 
@@ -86,20 +96,20 @@ def _surprise(attempt: Attempt) -> float:
     return noise_of(attempt.reached) / predicted if predicted and attempt.reached < _POOR_SQNR else 1.0
 
 
-def _shortfall(attempt: Attempt, needed: float | None, is_real: bool) -> str | None:
+def _shortfall(attempt: Attempt, needed: float | None, is_real: bool, settings: Settings) -> str | None:
     """Why the build will not do. Made-up samples prove nothing against it."""
     blamed = attempt.pieces[0].quantized if len(attempt.pieces) == 1 else None
+    routes = [piece.piece.route for piece in attempt.pieces]
+    can_tune = all(route.own is None and route.calibration.held_out for route in routes)
+    remedies = budgets.accuracy_remedies(settings, is_real, can_tune)
     if needed is not None and attempt.reached < needed:
-        return budgets.missed_accuracy(needed, attempt.reached, blamed)
+        return budgets.missed_accuracy(needed, attempt.reached, blamed, remedies)
     for output in attempt.verdict.outputs if is_real and needed is None else ():
         for part in (part for part in output.parts if part.is_lost):
             place = output.name + (part.name if output.groups else "")
             if part.sqnr is not None:
-                return f"in {place}, {budgets.missed_accuracy(NOISE_SQNR, part.sqnr, blamed)}"
-            return (
-                f"in {place}, the best build misses most of float's answers, or most of one kind. "
-                "Try --profile int16 or more calibration samples, or accept it with --min-sqnr 0."
-            )
+                return f"in {place}, {budgets.missed_accuracy(NOISE_SQNR, part.sqnr, blamed, remedies)}"
+            return f"in {place}, the best build misses most of float's answers, or most of one kind. {remedies}"
     return None
 
 

@@ -17,6 +17,7 @@ from armc.frontend.data import Sample
 from armc.frontend.models import Model
 from armc.graph.network import Network, network_of
 from armc.graph.symbol import origin_of
+from armc.measure.threads import repeatable
 from armc.pipeline.assembly import History, assemble
 from armc.pipeline.data import Data, gather
 from armc.pipeline.division import divide, in_module
@@ -29,6 +30,7 @@ from armc.pipeline.streaming import stream_network
 from armc.registry import Tally
 
 
+@repeatable()
 def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> Build:
     """With CPU fallback, what the target refuses moves to the CPU until nothing is, which can take several rounds."""
     with open_backend(settings.target) as backend:
