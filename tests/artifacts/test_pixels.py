@@ -30,6 +30,11 @@ class Both(nn.Module):
         return self.small(x) + self.large(x) + x.relu()
 
 
+class Focus(nn.Module):
+    def forward(self, x):
+        return torch.cat([x[..., ::2, ::2], x[..., 1::2, ::2], x[..., ::2, 1::2], x[..., 1::2, 1::2]], 1)
+
+
 def stem(channels=3):
     return nn.Conv2d(channels, 8, 3, 2, 1)
 
@@ -50,6 +55,7 @@ CASES = {
         False,
     ),
     "reflected": (lambda: nn.Conv2d(3, 8, 3, 1, 1, padding_mode="reflect"), (1, 3, SIDE, SIDE), IMAGENET, False),
+    "sliced": (lambda: nn.Sequential(Focus(), stem(12)), (1, 3, SIDE, SIDE), IMAGENET, False),
     "several uses": (Both, (1, 3, SIDE, SIDE), IMAGENET, False),
     "flattened": (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * SIDE**2, 32)), (1, 3, SIDE, SIDE), IMAGENET, False),
 }

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from armc.graph.network import Network, Port
 from armc.graph.primitives import shrunk
-from armc.graph.symbol import arguments, aten, call_like, inputs_of, is_float, shape_of, tensor_of
+from armc.graph.symbol import arguments, aten, call_like, inputs_of, is_float, shape_of
 from armc.measure.calibration import Calibration
 from armc.tosa.ir import Encoding
 from armc.transforms.editing import replace_node
@@ -72,8 +72,11 @@ def _along(values: Sequence[float], axis: int, node: Node) -> Tensor:
 
 def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
     """pad(x * gain + offset) -> pad(x), with the gain and offset in the layer behind it"""
-    product = restored.args[0]
-    source, gain, offset = tensor_of(product.args[0]), product.args[1].meta["val"], restored.args[1].meta["val"]
+    source, offset = arguments(restored)
+    gain = torch.ones(())
+    if source.node.target is aten.mul.Tensor:
+        source, gain = arguments(source.node)
+    gain, offset = (shrunk(part.expand(source.shape)) for part in (gain, offset))
     shift = shrunk(offset / gain)
     # Within half a level, the padding rounds to the zero point, so the layer pads by itself and it costs nothing.
     is_near = shift.numel() == 1 and abs(shift.item()) <= 0.5 + _ROUNDING
