@@ -124,10 +124,18 @@ def test_scaling_equals_rational_arithmetic_even_beyond_64_bits(rounding, multip
         assert Scale(multiplier, shift, rounding, bias=-2)(values, peak).tolist() == expected
 
 
-def test_the_u85_ignores_the_scale_that_earlier_velas_give_an_average():
+@pytest.mark.parametrize(
+    ("npu", "name", "scale"),
+    [
+        ("ethos-u85-256", "AVERAGE_POOL_2D", 0x2022_4000_0001),
+        ("ethos-u55-128", "AVERAGE_POOL_2D", 0x23_8000_0001),
+        ("ethos-u55-128", "MAX_POOL_2D", 0x23_8000_0001),
+    ],
+)
+def test_pools_ignore_the_scale_that_earlier_velas_give_them(npu, name, scale):
     rng = np.random.default_rng(0)
     m = tflite_models.Model(rng, np.int8)
-    x, options = m.input([1, 4, 4, 32]), tflite_models.schema.Pool2DOptionsT(tflite_models.VALID, 1, 1, 4, 4)
-    case = tflite_models.answered(m.serialize(m.apply("AVERAGE_POOL_2D", [x], m.like(x, [1, 1, 1, 32]), options)), rng)
-    program = edited(compile_model(case.model, U85), OFM_SCALE=0x2022_4000_0001)
+    x, options = m.input([1, 6, 6, 32]), tflite_models.schema.Pool2DOptionsT(tflite_models.SAME, 1, 1, 4, 4)
+    case = tflite_models.answered(m.serialize(m.apply(name, [x], m.like(x), options)), rng)
+    program = edited(compile_model(case.model, Setting(npu)), OFM_SCALE=scale)
     assert Emulator(program)(case.inputs)[0].tobytes() == case.outputs[0].tobytes()

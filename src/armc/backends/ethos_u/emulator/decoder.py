@@ -22,6 +22,7 @@ Action = Callable[[Machine], None]
 
 LARGEST_REGION = 1 << 30  # bytes
 LARGEST_ARRAY = 1 << 27  # elements of one sample
+LARGEST_KERNEL = 1 << 20  # taps
 WEIGHT_SUM_LIMIT = 127 * 65536
 
 
@@ -272,7 +273,8 @@ class Decoder(ABC):
         require(operand.dtype.itemsize < 4, "a convolution has an input of 32 bits")
         inputs = 1 if depthwise else depth
         products = math.prod(kernel.taps) * inputs
-        require(products * outputs <= LARGEST_ARRAY, "the weights are beyond the emulator's limit")
+        modest = products * outputs <= LARGEST_ARRAY and math.prod(kernel.taps) <= LARGEST_KERNEL
+        require(modest, "the weights are beyond the emulator's limit")
         self.count(math.prod(self.ofm_shape), products / min(outputs, 4 if depthwise else 64))
         source = self.weight_source(kernel, inputs, depthwise)
 

@@ -52,6 +52,7 @@ class Stream:
         targets = {field(value, 0, 32) for _, name, value in commands if name == "OP_BRANCH"}
         require(not targets or targets <= {4 * offset for offset, _, _ in commands}, "a branch leads to no command")
         self.steps: list[Step] = []
+        work = 0
         for offset, name, value in commands:
             if targets and 4 * offset in targets:
                 decoder.forget()
@@ -59,10 +60,9 @@ class Stream:
                 decoder.registers[name] = value
             elif step := _decode(decoder, offset, name, value):
                 self.steps.append(step)
+                work += step.work
+                require(work <= WORK_LIMIT, "the stream is beyond the emulator's limit of work")
         require(self.steps and self.steps[-1].action is None, "the command stream does not end with STOP")
-        require(
-            sum(step.work for step in self.steps) <= WORK_LIMIT, "the stream is beyond the emulator's limit of work"
-        )
         self.extents = decoder.extents
 
     def run(self, machine: Machine) -> None:

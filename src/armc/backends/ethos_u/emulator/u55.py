@@ -166,11 +166,10 @@ class U55(Decoder):
             require(self.has_global_scale, "a sum over the channels has no global scale")
             return self.store_sums(self.pool(kernel, np.add, across_channels=True))
         require(self.dtype("IFM").itemsize < 4, "a pool has an input of 32 bits")
+        # Only an unpadded average reads OFM_SCALE. Earlier Velas set it for the others too, to 1 / the kernel's area.
         if mode == MAX_POOL:
-            require(self.global_scale().is_unit, "a max pool has a scale")
             return self.store(self.pool(kernel, np.maximum))
         if kernel.padded:
-            require(self.global_scale().is_unit, "a padded average has a scale")
             return self.store(self.average(kernel))
         return self.store_sums(self.pool(kernel, np.add))
 
