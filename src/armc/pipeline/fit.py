@@ -73,19 +73,10 @@ def _quantized(division: Division, is_real: bool, settings: Settings, backend: B
         if not _shortfall(attempt, needed, is_real, settings):
             break
         asked = 40 if asked is None else asked + min(max((needed or 0) - attempt.reached, 0), 6) + 1
-<<<<<<< ours
         attempt = attempt_with(division, {"min_sqnr": asked}, settings, backend)
-        best = attempt if not _shortfall(attempt, needed, is_real) else max(best, attempt, key=lambda a: a.reached)
-    if shortfall := _shortfall(best, needed, is_real):
-=======
-        attempt = _attempt(division, {"min_sqnr": asked}, settings, backend)
-        best = (
-            attempt
-            if not _shortfall(attempt, needed, is_real, settings)
-            else max(best, attempt, key=lambda a: a.reached)
-        )
+        is_enough = not _shortfall(attempt, needed, is_real, settings)
+        best = attempt if is_enough else max(best, attempt, key=lambda each: each.reached)
     if shortfall := _shortfall(best, needed, is_real, settings):
->>>>>>> theirs
         raise BudgetError(shortfall)
     return best
 
