@@ -7,14 +7,14 @@ from torch import nn
 from armc.backends.ethos_u.agreement import difference
 from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.search import Goal, search
-from armc.errors import ArmcError
+from armc.errors import ArmcError, InputError
 from armc.lowering import elementwise
 from armc.registry import Tally
 from armc.tosa.builder import Builder
 from armc.tosa.ir import INT32, Graph
 from armc.tosa.noise import real_and_noise
 
-from .case import Case
+from .case import Case, integers
 from .streams import PROFILES
 from .vela_faults import FAULTS, INT8
 
@@ -39,6 +39,12 @@ def test_the_addition_that_vela_gets_wrong_is_stopped_and_its_layer_is_named(har
         harness.compile(Case("residual", model, (1, 3, 12, 12)), "u55", output=tmp_path / "model.pte")
     assert raised.value.exit_code == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_samples_that_overflow_are_the_users_to_mend(harness):
+    case = Case("overflow", lambda x: x + x, integers(2**30, 2**30 + 9, 3, 10))
+    with pytest.raises(InputError, match=r"^add in .*an int32 overflows"):
+        harness.compile(case, "u55")
 
 
 def searched(bench, name, goal="balanced"):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from armc.tosa.bounds import Bounds, Interval, within
-from armc.tosa.executor import Executor, Kernel
+from armc.tosa.executor import Executor, Kernel, kernel_for
 from armc.tosa.ir import INT32, Graph, Value, ancestors
 
 _MAY_OVERFLOW = ("ADD", "SUB", "MUL", "ABS", "INTDIV", "REDUCE_SUM")
@@ -60,6 +60,18 @@ def real_and_noise(graph: Graph, real: Sequence[Sample], count: int) -> Iterator
         else:
             yield Example(inputs, outputs)
             count -= 1
+
+
+def first_undefined(graph: Graph, samples: Sequence[Sample]) -> Value | None:
+    """The operator at which a sample has no defined result any more."""
+    bounds = Bounds()
+    executor = Executor(graph, lambda value: _guarded(value, kernel_for(value), bounds))
+    try:
+        for sample in samples:
+            executor(*sample)
+    except _UndefinedError as error:
+        return error.value
+    return None
 
 
 def _ranges(whole: Interval, samples: Sequence[Tensor]) -> list[Interval]:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from armc.backends.ethos_u.agreement import difference, examples_for, first_wrong_layer
 from armc.backends.ethos_u.passes.repairs.barriers import with_all_copies
 from armc.backends.ethos_u.vela import Compiled, Scheduler, Vela, VelaError
-from armc.errors import ArmcError, Refusal, UnsupportedError
+from armc.errors import ArmcError, InputError, Refusal, UnsupportedError
 from armc.tosa.builder import Builder
 from armc.tosa.convolution import CONVOLUTIONS
 from armc.tosa.flatbuffer import Serialized, serialize
 from armc.tosa.ir import Graph, Value
-from armc.tosa.noise import Sample
+from armc.tosa.noise import Sample, first_undefined
 
 _SLACK = {"speed": 1, "balanced": 1.05, "size": math.inf}  # the cycles that a smaller schedule may take
 _SRAM_WORTH = 0.4  # within that slack, a hundredth more cycles must save 2.5 hundredths of the SRAM
@@ -150,6 +150,9 @@ def search(forms: Sequence[Graph], vela: Vela, goal: Goal, samples: Sequence[Sam
         raise UnsupportedError(vela.target.name, _blame(forms[-1], vela, last.failures[0]))
     if (reason := difference(last.candidates[0].compiled, examples)) is None:
         return replace(last.candidates[0], rejected=tuple(rejected))
+    if undefined := first_undefined(forms[-1], samples):
+        cause = "an int32 overflows, or an index, a divisor or a shift count is out of range"
+        raise InputError(str(Refusal(undefined.origin, f"on the samples {cause}, so the NPU's result is undefined")))
     layer = first_wrong_layer(cautious, vela, plainest.scheduler, examples)
     advice = "so nothing was written. Please report it; until then, write the layer another way."
     raise ArmcError(str(Refusal(layer, f"every command stream that Vela made of it is wrong ({reason}), {advice}")))
