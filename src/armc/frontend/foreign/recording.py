@@ -18,7 +18,7 @@ from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.graph.driver import erase_unused
 from armc.graph.given import OPS, Given, Grid
-from armc.graph.network import Network, Port, held_states
+from armc.graph.network import Network, Port, held_states, in_pytorch
 from armc.graph.symbol import Symbol, as_module, inputs_of, node_of, origin_of, placeholder
 
 # Runs the file on tensors as it stores them, and gives those that are asked for. Both go by the file's own keys.
@@ -118,19 +118,21 @@ class Recording:
         if self.refusals:
             raise UnsupportedError("armc", self.refusals)
 
-    def finish(self, outputs: Sequence[tuple[Slot, Tensor]], runtime: Runtime) -> Found:
-        """The new state is last among the outputs."""
+    def finish(self, outputs: Sequence[tuple[Slot, Tensor]], runtime: Runtime | None) -> Found:
+        """The new state is last among the outputs. Without a runtime, the graph as recorded is the reference."""
         graph, given, returned = self.graph, [*self.inputs, *self.state], [slot for slot, _ in outputs]
         graph.output([node_of(graph, y) for _, y in outputs])
         erase_unused(graph.nodes)
 
         def run(inputs: Sequence[Tensor], wanted: Sequence[Slot] = returned) -> list[Tensor]:
+            assert runtime is not None
             stored = {slot.key: slot.stored(x) for slot, x in zip(given, inputs, strict=True)}
             return list(map(Slot.real, wanted, runtime(stored, [slot.key for slot in wanted]), strict=True))
 
         grids = list(map(_grid_after, inputs_of(graph)[: len(self.inputs)]))
         example = list(map(_spread_over, grids, self._example, strict=True))
         self._compare([*example, *self.state.values()], run)
+        reference = run if runtime else in_pytorch(as_module(graph))
         cancel_transposes(graph)
 
         names = _distinct([slot.name for slot in (*given, *returned[: len(returned) - len(self.state)])])
@@ -139,7 +141,7 @@ class Recording:
         states = held_states(initial, len(inputs), len(results))
         is_quantized = any(node.target is OPS.quantize_per_tensor.default for node in graph.nodes)
         ports = [list(map(Port, each)) for each in (inputs, results)]
-        network = Network(graph, ports[0], ports[1], states, run, self.given if is_quantized else None)
+        network = Network(graph, ports[0], ports[1], states, reference, self.given if is_quantized else None)
         image = next(filter(None, map(_pixels, self.inputs, example, strict=True)), None)
         return Found(network, tuple(example), any(grids), image=image, notes=self.notes)
 

@@ -146,7 +146,7 @@ def attention(
     if is_packed:
         pairs = ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
         query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x, heads in pairs)
-    y = F.scaled_dotproduct_attention(
+    y = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return y.transpose(1, 2).flatten(2) if is_packed else y

@@ -42,7 +42,7 @@ def load(path: Path, notes: list[str]) -> Any:
         content = path.read_bytes()
         if content[4:8] != b"TFL3":
             raise ValueError("it lacks the mark TFL3")
-        model = flatbuffer_utils.read_model_from_bytearray(content)
+        model: Any = flatbuffer_utils.read_model_from_bytearray(content)
         model.signatureDefs = model.metadata = model.metadataBuffer = None
         for graph in model.subgraphs:
             graph.operators, graph.inputs = graph.operators or [], graph.inputs or []
@@ -128,7 +128,8 @@ def _dequantize_hybrid_weights(model: Any) -> bool:
 
 def expose_variables(model: Any) -> list[Variable]:
     """Take out the operators that read and write variables, so that state goes in and out like any tensor."""
-    main, initial = model.subgraphs[0], {}
+    main = model.subgraphs[0]
+    initial: dict[str, Any] = {}
     old: dict[str, int] = {}
     new: dict[str, int] = {}
     same: dict[int, int] = {}  # what a read gives is a tensor that is already there

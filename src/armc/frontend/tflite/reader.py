@@ -17,7 +17,7 @@ from armc.frontend.foreign.shapes import Declared, fixed_shapes
 from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.frontend.tflite import arithmetic, file, movement, recurrent, windows  # noqa: F401  (they fill the table)
-from armc.frontend.tflite.table import OPERATORS, activated, dtype_for
+from armc.frontend.tflite.table import OPERATORS, Operator, activated, dtype_for
 from armc.graph.symbol import inputs_of, is_constant
 
 Values = dict[int, Tensor | None]  # by a tensor's index; None for the result of an operator that was refused
@@ -48,7 +48,11 @@ def read(path: Path, shapes: Sequence[Shape]) -> Found:
 class _Reader:
     def __init__(self, model: Any, recording: Recording) -> None:
         self.model, self.main, self.recording = model, model.subgraphs[0], recording
-        self.control = {"IF": self._if, "WHILE": self._while, "STABLEHLO_COMPOSITE": self._composite}
+        self.control: dict[str, Operator] = {
+            "IF": self._if,
+            "WHILE": self._while,
+            "STABLEHLO_COMPOSITE": self._composite,
+        }
 
     def slot(self, index: int) -> Slot:
         tensor = self.main.tensors[index]

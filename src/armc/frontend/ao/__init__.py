@@ -1,0 +1,1 @@
+"""Models that were quantized with torch.ao, in eager or FX mode."""
