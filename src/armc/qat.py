@@ -12,21 +12,17 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from armc.backends.ethos_u.targets import resolve_target
 from armc.errors import InputError
-from armc.frontend.data import samples_from
-from armc.frontend.images import ImageOptions
 from armc.frontend.models import Model, from_module
 from armc.frontend.modules import copy_for_inference, export
 from armc.graph.formulas import lookup
-from armc.graph.given import QAT_FORMAT_KEY, given_by
-from armc.graph.network import Network, network_of
+from armc.graph.given import QAT_FORMAT_KEY
+from armc.graph.network import network_of
 from armc.graph.symbol import is_constant, is_float, node_of
-from armc.pipeline.pieces import check_support, prepare
-from armc.pipeline.profile import load_profile
+from armc.measure.threads import repeatable
+from armc.pipeline.pieces import check_support
+from armc.pipeline.quantizer import Quantizer
 from armc.pipeline.rewriting import rewrite
-from armc.pipeline.routes import Route
-from armc.pipeline.settings import Settings
 from armc.pipeline.signature import Signature
 from armc.pipeline.stages import open_backend, open_network
 from armc.quantize.trainable import Trainable
@@ -35,6 +31,7 @@ from armc.registry import Tally
 _FORMAT = 1
 
 
+@repeatable()
 def prepare_qat(
     model: nn.Module | ExportedProgram,
     example_inputs: Any = None,
@@ -47,27 +44,15 @@ def prepare_qat(
     min_sqnr: float | None = None,
 ) -> QatModule:
     """A trainable copy of the model that computes what `compile` with these options would. `compile` takes it."""
-    chosen = resolve_target(target, board=board and str(board))
-    settings = Settings(
-        chosen,
-        load_profile(profile or chosen.default_profile, chosen.default_profile),
-        min_sqnr=min_sqnr,
-        trains_later=True,
-    )
-    if not chosen.integer:
-        raise InputError(f"{chosen.name} computes in float, so there is no quantization to train for")
+    quantizer = Quantizer(target, calibration, profile, board=board, min_sqnr=min_sqnr)
+    settings = quantizer.settings = replace(quantizer.settings, trains_later=True)
     loaded = from_module(model, example_inputs, example_kwargs)
-    if isinstance(loaded.program, Network) or given_by(loaded.program):
-        raise InputError("The model is already quantized. Give the float model, then load a saved state_dict.")
-    like = [(tuple(x.shape), x.dtype) for x in loaded.example]
-    samples = None if calibration is None else samples_from(calibration, like, loaded.input_names, ImageOptions())
+    samples = quantizer.samples_for(loaded)
     network, data, _ = open_network(_shaken(loaded, seed=0), samples, settings)
     rewritten = rewrite(network, settings)
-    with open_backend(chosen) as backend:
+    with open_backend(settings.target) as backend:
         check_support(rewritten, backend)
-    route = Route(rewritten.network, data, settings)
-    prepare(rewritten, route)
-    graph = route.quantize(route.policy, Tally()).graph
+    graph = quantizer.choose(quantizer.piece_of(rewritten, data), Tally()).graph
     twin = rewrite(network_of(_shaken(loaded, seed=1).program, loaded.input_names), settings).network.graph
     trainable = Trainable(graph, _learned(graph, rewritten.network.graph, twin), network.pairs)
     original = copy_for_inference(model) if isinstance(model, nn.Module) else None

@@ -198,10 +198,10 @@ def test_noise_is_never_a_success(measure):
 @pytest.mark.parametrize("steps", [0, 20])
 def test_a_model_that_is_already_pruned_keeps_its_zeros(measure, steps):
     model = convolutions()
-    model[2].weight[:, 1::2] = 0
+    model[2].weight[::2, 1::2] = model[2].weight[1::2, ::2] = 0
     build, _ = measure(model, (1, 4, 8, 8), draw=smooth, qat_steps=steps)
     weight = [value for value in deserialize(build.tosa[0]).operators() if value.op == "CONV2D"][-1].inputs[1].data
-    assert weight[..., ::2].any() and not weight[..., 1::2].any()
+    assert weight.reshape(-1, 4).count_nonzero(1).max() == 2
 
 
 def test_pruning_leaves_two_zeros_in_four_and_saves_cycles(measure):

@@ -12,9 +12,9 @@ from armc.measure.score import NOISE_SQNR, noise_of
 from armc.pipeline import budgets
 from armc.pipeline.division import Division
 from armc.pipeline.pieces import LoweredPiece, Piece, lower_piece
+from armc.pipeline.quantizer import Quantizer
 from armc.pipeline.settings import Settings
 from armc.quantize.distillation import distill
-from armc.quantize.policy import Policy
 from armc.quantize.post_training import Quantized
 from armc.registry import Tally
 
@@ -106,7 +106,7 @@ def _shortfall(attempt: Attempt, needed: float | None, is_real: bool, settings: 
 
 def attempt_with(division: Division, aims: dict[str, Any], settings: Settings, backend: Backend) -> Attempt:
     """Fine-tuned graphs are kept only if they do better on the held-out samples."""
-    results = [_quantize(piece, replace(piece.route.policy, **aims)) for piece in division.pieces]
+    results = [_quantize(piece, aims) for piece in division.pieces]
     plain = _judged(division, [lower_piece(*result, backend) for result in results])
     if not settings.qat_steps:
         return plain
@@ -117,10 +117,9 @@ def attempt_with(division: Division, aims: dict[str, Any], settings: Settings, b
     return replace(plain, notes=(f"{note}, so it was discarded.",))
 
 
-def _quantize(piece: Piece, policy: Policy) -> tuple[Piece, Quantized, Tally]:
-    piece.settings.progress("Quantizing")
+def _quantize(piece: Piece, aims: dict[str, Any]) -> tuple[Piece, Quantized, Tally]:
     tally = piece.tally.copy()
-    return piece, piece.route.quantize(policy, tally), tally
+    return piece, Quantizer.with_settings(piece.settings).choose(piece, tally, **aims), tally
 
 
 def _tuned(piece: Piece, quantized: Quantized) -> Quantized:

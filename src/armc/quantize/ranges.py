@@ -18,8 +18,8 @@ from armc.tosa.ir import Encoding
 
 Range = tuple[float, float]
 
-_MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
-_CEILING = 1e4  # beyond any logit
+MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
+CEILING = 1e4  # beyond any logit
 _CLIPPING_WEIGHT = 2.0  # clipping errs in one direction, on the values that matter most
 
 
@@ -32,7 +32,7 @@ def required_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
     values = [0.0, *(value for leaf in group.leaves if leaf in histograms for value in histograms[leaf].reserved)]
     for node in group.members:
         if is_ceiling(node):
-            values += [-_CEILING, _CEILING]
+            values += [-CEILING, CEILING]
         elif is_constant(node) and not all(user.target in EXTREMES for user in node.users):
             usable = node.meta["val"][is_near(node, node.meta["val"])]
             values += [bound.item() for bound in usable.aminmax()] if usable.numel() else []
@@ -50,13 +50,13 @@ def _room_for_mask(node: Node, histograms: dict[Node, Histogram]) -> Iterator[fl
     sides = histograms[node].masked_sides
     if -1 in sides and any(user.target is aten.sub.Tensor for user in node.users):
         peaks = [histograms[user] for user in node.users if user.target is aten.amax.default and user in histograms]
-        yield min((peaks or [histograms[node]])[0].lows) - _MASK_DEPTH
+        yield min((peaks or [histograms[node]])[0].lows) - MASK_DEPTH
     elif -1 in sides and any(formula_of(user) for user in node.users):
-        yield -0.7 * _MASK_DEPTH
+        yield -0.7 * MASK_DEPTH
     for user in (user for user in node.users if user in histograms):
         is_subtracted = user.target is aten.sub.Tensor and user.args[1] is node and 1 in sides
         if is_subtracted or (user.target is aten.add.Tensor and -1 in sides):
-            depth = max(histograms[user].highs) - min(histograms[user].lows) + 2 * _MASK_DEPTH
+            depth = max(histograms[user].highs) - min(histograms[user].lows) + 2 * MASK_DEPTH
             yield depth if is_subtracted else -depth
 
 

@@ -3,6 +3,7 @@
 import fnmatch
 
 import torch
+from torch.fx import Graph, Node
 
 from armc.errors import InputError
 from armc.graph.formulas import formula_of
@@ -11,13 +12,11 @@ from armc.graph.symbol import aten, origin_of
 from armc.measure.hardware import Hardware
 from armc.quantize.groups import Group
 from armc.quantize.policy import Policy
-from armc.quantize.ranges import gives_whole_numbers
-from armc.quantize.statistics import Statistics
 
 
-def fixed_widths(statistics: Statistics, policy: Policy, hardware: Hardware) -> dict[Group, bool]:
+def fixed_widths(graph: Graph, group_of: dict[Node, Group], policy: Policy, hardware: Hardware) -> dict[Group, bool]:
     """Whether each has 16 bits, by the profile, the hardware or the model."""
-    groups, fixed = statistics.groups, {}
+    groups, fixed = list(dict.fromkeys(group_of.values())), {}
     if policy.wide_tensors is not None:
         if unknown := set(policy.wide_tensors) - {group.name for group in groups}:
             raise InputError(f"the profile widens {min(unknown)}, which this model lacks; remove its wide_tensors")
@@ -26,16 +25,15 @@ def fixed_widths(statistics: Statistics, policy: Policy, hardware: Hardware) -> 
         for group in groups:
             if policy.activations == 16:
                 fixed[group] = True
-            is_too_coarse = gives_whole_numbers(group) and statistics.narrow[group].step > 1
-            if is_too_coarse or any(node.meta.get("wide") for node in group.members):
+            if any(node.meta.get("wide") for node in group.members):
                 fixed[group] = True
         for pattern, bits in policy.precision.items():
             if not (matches := [group for group in groups if _is_in_module(group, pattern)]):
                 raise InputError(f"the profile sets the precision of '{pattern}', which matches no module of the model")
             fixed |= dict.fromkeys(matches, bits == 16)
     if not hardware.has_matmul:
-        for product in statistics.graph.find_nodes(op="call_function", target=aten.bmm.default):
-            fixed |= {statistics.group_of[x]: False for x in product.all_input_nodes if x in statistics.group_of}
+        for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
+            fixed |= {group_of[x]: False for x in product.all_input_nodes if x in group_of}
     for group in groups:
         if given := [node.meta["given"].dtype for node in group.members if "given" in node.meta]:
             fixed[group] = torch.int16 in given
