@@ -16,7 +16,7 @@ from armc.graph.symbol import copy_graph, inputs_of, is_constant, is_float, node
 from armc.measure.calibration import Calibration
 from armc.registry import adapts
 from armc.transforms.features.folding import Affine, ill_conditioning, is_absorbed, normalized, substitute
-from armc.transforms.features.labels import labels_of
+from armc.measure.parts import Kind, labels_of
 
 _MAX_FEATURES = 1024  # each takes a scale and a zero point in the firmware
 _LEAST_SAMPLES = 8
@@ -205,7 +205,7 @@ def _output_affine(node: Node, moments: _Moments) -> Affine | None:
     """Whole numbers, such as a class index beside its score, have to come back exactly and so are left alone."""
     if not math.isfinite(moments.shared_reach) or (moments.is_whole & (moments.high > moments.low)).any():
         return None
-    best, most, labels = None, 1.0, labels_of(node)
+    best, most, labels = None, 1.0, _range_labels(node)
     for positions in _along_each_axis(shape_of(node)):
         centre, reach = moments.by_feature(_merged(positions, labels))
         if not reach.any():
@@ -218,6 +218,16 @@ def _output_affine(node: Node, moments: _Moments) -> Affine | None:
         if worth > most:
             best, most = affine, 2 * worth  # a plainer choice stands unless the next is clearly better
     return best
+
+
+def _range_labels(node: Node) -> Tensor:
+    """Elements with one label have to share a range.
+
+    The columns of a layer each vary about as the samples show. After a softmax, a sigmoid or a ReLU that is not so:
+    a class that is silent on the samples may be loud later.
+    """
+    piece, channel, kind = labels_of(node)
+    return piece * (channel.max() + 1) + channel.where(kind == Kind.PLAIN, 0)
 
 
 def _merged(positions: Tensor, labels: Tensor) -> Tensor:
