@@ -11,6 +11,7 @@ from .case import Case, Function, fixed
 
 LENGTHS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17)
 MAX_ELEMENTS = 20_000
+_MAX_ATTEMPTS = 500  # no step may fit, such as on a constant tensor
 # A step gets the generator and a tensor. It gives a function of that tensor, or of it and one more.
 UNARY = (
     *(torch.relu, F.relu6, torch.sigmoid, torch.tanh, F.silu, F.gelu, F.hardswish, F.leaky_relu, torch.abs, torch.neg),
@@ -248,7 +249,9 @@ def input_shapes(r):
 def random_function(r, inputs, choices=STEPS, max_elements=MAX_ELEMENTS):
     """A function of tensors like `inputs`, made of a few of the `choices` of step."""
     tensors, count, steps = list(inputs), r.randint(2, 8), []
-    while len(steps) < count:
+    for _ in range(_MAX_ATTEMPTS):
+        if len(steps) == count:
+            break
         step, first = r.choice(choices), r.choice((len(tensors) - 1 if steps else 0, r.randrange(len(tensors))))
         operands = [first, r.randrange(len(tensors))] if step in OF_TWO else [first]
         try:

@@ -15,6 +15,7 @@ from armc.backends.backend import finished
 from armc.backends.ethos_u.agreement import difference
 from armc.backends.ethos_u.forms import alternatives
 from armc.backends.ethos_u.passes.limits import refusals
+from armc.backends.ethos_u.passes.rewriter import WHOLE_GRAPH
 from armc.backends.ethos_u.targets import FAMILIES, resolve_target
 from armc.backends.ethos_u.vela import Vela, VelaError
 from armc.errors import CannotLowerError, InputError
@@ -80,8 +81,11 @@ def random_subject(seed):
     shapes, steps, limit = _kind_of_graph(r, seed)
     samples = [torch.randn(2, *shape) for shape in shapes]
     if seed % 5 == 1 or seed % 15 == 3:
-        samples[-1] = (5 * samples[-1]).to(r.choice((torch.int8, torch.int16, torch.int32, torch.bool)))
+        dtype = r.choice((torch.int8, torch.int16, torch.int32, torch.bool))
+        samples[-1] = samples[-1] > 0 if dtype is torch.bool else (5 * samples[-1]).to(dtype)
     function = random_function(r, [x[0] for x in samples], steps, limit)
+    if not function(*(x[0] for x in samples)):
+        return None
     wide_share = r.choice((0, 0, 0.3, 1))
     try:
         return subject_of(function, samples, lambda: r.random() < wide_share, narrows_products=seed % 4 > 0)
@@ -181,7 +185,10 @@ class Bench(contextlib.ExitStack):
     def judge(self, subject, setting):
         vela = self.vela(setting.npu, setting.memory_mode)
         profile = PROFILES[vela.target.family]
-        forms = alternatives(subject.graph, vela, [*profile.passes("npu"), *profile.passes("tosa")], Tally())
+        passes = [*profile.passes("npu"), *profile.passes("tosa")]
+        if setting.form == 0:  # which is never in stripes
+            passes = [rule for rule in passes if WHOLE_GRAPH not in rule.operators]
+        forms = alternatives(subject.graph, vela, passes, Tally())
         if refused := refusals(forms[0].graph, vela.target):
             return Verdict("refused", refused[0].reason)
         return self.judge_as_it_is(Subject(forms[setting.form % len(forms)].graph, subject.examples), setting)

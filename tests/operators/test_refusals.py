@@ -177,3 +177,16 @@ def test_running_with_an_index_out_of_range_is_bad_input(harness, token):
     build = harness.compile(BY_NAME["embedding"], "u85")
     with pytest.raises(InputError, match=f"index {token} on an axis of length 50"):
         Runner(build)(torch.full((2, 5), token).numpy())
+
+
+def summing(count):
+    layer = nn.Linear(count, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize("model", [Function(lambda x: x @ x.mT), summing(100_000)], ids=["matmul", "linear"])
+def test_a_sum_that_could_overflow_the_accumulator_is_refused(model):
+    samples = [(x,) for x in torch.rand(4, 1, 2, 100_000, generator=torch.Generator().manual_seed(0))]
+    with pytest.raises(UnsupportedError, match="100000 products could overflow"):
+        armc.compile(torch.export.export(model, samples[0]), target="tosa-int", calibration=samples)

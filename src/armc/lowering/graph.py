@@ -33,6 +33,8 @@ def lower(graph: Graph, pairs: Sequence[tuple[int, int]] = (), float_dtype: torc
     """`pairs` are inputs and outputs that carry one state, and so need one layout."""
     inputs = inputs_of(graph)
     choices = [(tuple(range(rank)), channels_last(rank)) for rank in (len(shape_of(node)) for node in inputs)]
+    if _keeps_layout(graph):
+        return _lower(graph, [plain for plain, _ in choices], pairs, float_dtype)
     orders = [both[len(both[0]) > 3] for both in choices]  # images are usually convolved, and sequences usually not
     best = _lower(graph, orders, pairs, float_dtype)
     movable = [i for i, view in enumerate(best.inputs) if not all(map(view.is_stored_as, choices[i]))]
@@ -44,6 +46,11 @@ def lower(graph: Graph, pairs: Sequence[tuple[int, int]] = (), float_dtype: torc
         if _transposed_elements(candidate) < _transposed_elements(best):
             best, orders = candidate, other
     return best
+
+
+def _keeps_layout(graph: Graph) -> bool:
+    """A TFLite file's inputs and outputs lie as its firmware already expects them."""
+    return any(node.meta.get("keeps_layout") for node in inputs_of(graph))
 
 
 def _transposed_elements(lowered: Lowered) -> int:
@@ -82,7 +89,8 @@ def _lower(
     outputs: list[View] = []
     for index, node in enumerate(outputs_of(graph)):
         g.origin = origin_of(node)
-        outputs.append(_output(g, views[node], fixed.get(index)))
+        plain = tuple(range(len(shape_of(node))))
+        outputs.append(_output(g, views[node], fixed.get(index, plain if _keeps_layout(graph) else None)))
     tosa = ir.Graph([view.value for view in inputs], [view.value for view in (*outputs, *stranded)])
     return Lowered(tosa, inputs, outputs, views, g.slack, refusals)
 

@@ -1,9 +1,11 @@
 """Convolutions, linear layers and matrix products."""
 
+import math
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from armc.errors import CannotLowerError
 from armc.graph.symbol import aten, is_constant
@@ -13,6 +15,16 @@ from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
 
 _GROUP_CHANNELS = 16  # narrower groups are merged, with zeros between them, to fill the MAC array
+
+
+def _may_overflow(weight: Tensor, bias: Tensor, zero_point: int) -> bool:
+    """Whether some 8-bit input takes the accumulator beyond 32 bits."""
+    if weight[0].numel() * 128 * 255 + bias.abs().max() < 2**31:
+        return False
+    positive, negative = (part.flatten(1).sum(1) for part in (weight.clamp(min=0), weight.clamp(max=0)))
+    low, high = -128 - zero_point, 127 - zero_point
+    extremes = positive * high + negative * low + bias, positive * low + negative * high + bias
+    return any(extreme.abs().max() >= 2**31 for extreme in extremes)
 
 
 def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
@@ -30,6 +42,10 @@ def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
         raise CannotLowerError("its bias overflows the accumulator at the scales that the model brings")
     g.slack[g.node] = units.max().item() / g.out.scale / 2  # from rounding the bias
     integers = (filters / steps[:, None, None, None]).round_().to(torch.int8)
+    if x.value.dtype is torch.int8 and _may_overflow(integers, offsets, x.encoding.zero_point):
+        raise CannotLowerError(
+            f"a sum of {integers[0].numel()} products could overflow 32 bits; split the layer's inputs"
+        )
     return Convolution(integers, offsets.long(), units / g.out.scale, g.out, **geometry)
 
 
@@ -69,11 +85,19 @@ def conv2d(g: Context, x: View, _: View, __: View, stride: Any, pad: Any, dilati
     return View(grouped(g, x.exactly(g, channels_last(4)), layer, groups), g.shape, channels_last(4))
 
 
+def _longest_product(a: Value, b: Value) -> int:
+    """How many products the accumulator can always hold."""
+    room = 2**31 if a.dtype is torch.int8 else 2**47
+    return (room - 1) // math.prod(abs(x.encoding.zero_point) - x.encoding.limits[0] for x in (a, b))
+
+
 @lowers(aten.bmm.default)
 def bmm(g: Context, a: View, b: View) -> View:
     is_transposed = b.order.index(1) > b.order.index(2) and min(b.shape[1:]) > 1
     left, right = g.same_width(a.exactly(g, (0, 1, 2)), b.exactly(g, (0, 2, 1) if is_transposed else (0, 1, 2)))
     if is_transposed:  # an NPU reads this operand transposed, so the two cancel if no pass changes this one
         right = g.emit("TRANSPOSE", [right], b.shape, right.encoding, perms=(0, 2, 1), settled=True)
+    if g.out.scale and a.shape[2] > (longest := _longest_product(left, right)):
+        raise CannotLowerError(f"a sum of {a.shape[2]} products could overflow; add up parts of at most {longest}")
     product = g.matmul(left, right)
     return View.dense(product if g.out.scale is None else g.requantize(product, g.out))
