@@ -7,6 +7,7 @@ from armc.errors import ArmcError, BudgetError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from armc.api import Build, check, compile, load, run, verify
+    from armc.pipeline.quantizer import Quantizer
     from armc.qat import prepare_qat
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __all__ = [
     "BudgetError",
     "Build",
     "InputError",
+    "Quantizer",
     "UnsupportedError",
     "check",
     "compile",
@@ -23,13 +25,14 @@ __all__ = [
     "run",
     "verify",
 ]
+_HOMES = {"prepare_qat": "armc.qat", "Quantizer": "armc.pipeline.quantizer"}
 
 
 def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'armc' has no attribute '{name}'")
-    return getattr(import_module("armc.qat" if name == "prepare_qat" else "armc.api"), name)
+    return getattr(import_module(_HOMES.get(name, "armc.api")), name)
 
 
 def __dir__() -> list[str]:

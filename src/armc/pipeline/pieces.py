@@ -106,11 +106,11 @@ def prepare(rewritten: Rewritten, route: Route) -> Piece:
     hardware, pixels = hardware_of(settings.target), pixel_passes(settings)
     if route.own:
         check_rules(rewritten, partial(checks.fault_between_points, rewritten.imported, samples[0]))
-        if pixels:  # its roundings would flip in a float check
+        if pixels and (given := network.given):  # its roundings would flip in a float check
             network, route.calibration = condition(
                 network, route.calibration, None, pixels, settings.profile, hardware, tally
             )
-            route.graph, route.own = network.graph, OwnScales(network)
+            route.graph, route.own = network.graph, OwnScales(network, given)
         return Piece(network, route, settings, tally)
     equivalence = Equivalence(network.reference, samples, rewritten.imported)
     check_rules(rewritten, equivalence.fault_in)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from armc.artifacts.containers import container_named
 from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
 from armc.artifacts.tensors import describe_values
 from armc.report.layout import ModulePath, figure, number, plain, section, size, some, whole, wrapped
@@ -26,6 +27,7 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
         _passes("Decompositions", manifest, decompositions=True),
         _passes("Other passes", manifest, decompositions=False),
         _tensors(manifest),
+        section("The firmware passes", [whole(style="cyan"), wrapped()], _duties(manifest)),
         _layers(manifest) if layers else Group(),
         section("On the CPU", [whole(), wrapped()], _cpu_rows(manifest)),
         section("Cost", [whole(), number(), wrapped(style="dim")], _cost_rows(manifest)),
@@ -85,6 +87,17 @@ def _tensors(manifest: Manifest) -> Group:
     roles: dict[str, Sequence[TensorSpec]] = {"in": manifest.inputs, "out": manifest.outputs, "state": manifest.state}
     rows = [(role, *_tensor_cells(tensor)) for role, tensors in roles.items() for tensor in tensors]
     return section("Inputs and outputs", [*columns, wrapped("layout")], rows)
+
+
+def _duties(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for picture in manifest.pictures:
+        mean, std = (", ".join(f"{value:g}" for value in values) for values in (picture.mean, picture.std))
+        if manifest.io == "pixels":
+            yield picture.input, f"pixel - 128, channels last; the model has the mean {mean} and the std {std}"
+        else:
+            yield picture.input, f"(pixel / 255 - mean) / std, with the mean {mean} and the std {std}"
+    if manifest.state and not container_named(manifest.container).keeps_state:
+        yield "state", "each call's last outputs back as its last inputs, from the manifest's initial values"
 
 
 def _tensor_cells(tensor: TensorSpec) -> tuple[str, ...]:

@@ -106,8 +106,16 @@ def is_absorbed(node: Node, affine: Affine, worst: float) -> bool:
 
 def substitute(node: Any, affine: Affine, stored: Tensor | None = None) -> None:
     """Makes the users of `node` compute the same from `stored`; for an input, that is the input itself from now on."""
-    stored = tensor_of(node) if stored is None else stored
-    for user in list(node.users):
+    if stored is None:  # a stand-in takes the old users, so that they can be told from the new ones
+        stored = tensor_of(node)
+        with node.graph.inserting_after(node):
+            stand_in = node.graph.call_function(aten.alias.default)
+        stand_in.meta["val"] = node.meta["val"]
+        node.replace_all_uses_with(stand_in)
+        node = stand_in
+        erase_unused([node])
+    # A concatenation that reads the node by two ways is built twice.
+    while user := next(iter(node.users), None):
         before = user.prev
         with node.graph.inserting_before(user), torch.inference_mode():
             carried, result = _carried(user, node, affine), stored
