@@ -1,4 +1,4 @@
-"""What a target cannot run, and the faults of Vela's that no numerical check can show."""
+"""What a target cannot run, and what stops a compile."""
 
 import inspect
 
@@ -149,7 +149,7 @@ def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
         return form
 
     monkeypatch.setattr(backend, "finished", keep_every_input)
-    with pytest.raises(ArmcError, match="has 2 inputs, but the graph has 4"):
+    with pytest.raises(ArmcError, match="its inputs or outputs are not those of the graph"):
         harness.compile(BY_NAME["unused_inputs"], "u55")
 
 
@@ -159,7 +159,7 @@ def test_an_input_that_vela_drops_stops_the_compile(harness, monkeypatch):
         (
             "aten",
             "@rewrites('aten', aten.tanh)\ndef wrong(node): return arguments(node)[0].sin() * 2",
-            "the pass wrong",
+            "the pass wrong, on tanh,",
         ),
         ("tosa", "@rewrites('tosa', 'TABLE')\ndef wrong(g, value): return value.inputs[0]", "TOSA and NPU passes"),
     ],
@@ -181,7 +181,7 @@ def test_running_with_an_index_out_of_range_is_bad_input(harness, token):
 
 def summing(count):
     layer = nn.Linear(count, 1, bias=False)
-    nn.init.ones_(layer.weight)
+    nn.init.uniform_(layer.weight, 0.9, 1, torch.Generator().manual_seed(0))
     return layer
 
 
