@@ -92,11 +92,12 @@ def test_silu_is_x_times_sigmoid(inplace):
 
 
 def test_silu_is_one_table_or_a_table_and_a_multiply(harness, tmp_path):
-    case, profile = Case("silu", F.silu, (1, 2, 4, 8)), tmp_path / "unfused.yaml"
-    profile.write_text("disable: [fuse-tables]\nquantization: {wide_tensors: []}")
+    case, profile = Case("silu", F.silu, (1, 2, 4, 8)), tmp_path / "narrow.yaml"
+    profile.write_text("quantization: {wide_tensors: []}")
     assert tosa_operators(harness.verify(case, "fp")) == ["SIGMOID", "MUL"]
-    fused = harness.verify(case, "int")
+    fused = harness.verify(case, "int", profile=profile)
     assert tosa_operators(fused) == ["TABLE"] and {"decompose-silu", "fuse-tables"} <= applied(fused)
+    profile.write_text("disable: [fuse-tables]\nquantization: {wide_tensors: []}")
     unfused = harness.verify(case, "int", profile=profile)
     assert [op for op in tosa_operators(unfused) if op != "RESCALE"] == ["TABLE", "MUL"]
 
