@@ -33,6 +33,12 @@ class Rewriter(Builder):
         """Whether `value` is one of these operators and has one reader, so that it goes when that reader does."""
         return value.op in ops and self.readers[value] <= 1
 
+    def before(self, value: Value, *ops: str) -> Value:
+        """What lies before a row of these operators, of which each has one reader."""
+        while self.private(value, *ops):
+            value = value.inputs[0]
+        return value
+
     def run(self, passes: Sequence[Pass], tally: Tally) -> None:
         rules_for = cache(lambda op: [rule for rule in passes if not rule.operators or op in rule.operators])
         for _ in range(_MAX_SWEEPS):

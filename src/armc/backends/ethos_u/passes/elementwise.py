@@ -39,9 +39,7 @@ def avoid_pooling_unit(g: NpuRewriter, value: Value) -> Value | None:
         return None
     if value.op == "RESCALE":
         return None if value.dtype not in NARROW or value.attrs["per_channel"] else as_product(g, value)
-    source = x
-    while g.private(source, "RESHAPE", "TRANSPOSE"):
-        source = source.inputs[0]
+    source = g.before(x, "RESHAPE", "TRANSPOSE")
     if is_fresh(g, source) and not (source.op == "RESCALE" and source.inputs[0].op == "TABLE"):
         return None
     return g.repeat(value, copied(g, x))

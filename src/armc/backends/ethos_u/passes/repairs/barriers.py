@@ -129,9 +129,7 @@ def spread_first_scalars(g: NpuRewriter, value: Value) -> Value | None:
 def copy_before_reverse(g: NpuRewriter, value: Value) -> Value | None:
     """a convolution that would write its channels in reverse, for which Vela may find no block size -> a copy"""
     (x,) = value.inputs
-    writer = x
-    while g.private(writer, "RESCALE", "CLAMP", "TABLE"):
-        writer = writer.inputs[0]
+    writer = g.before(x, "RESCALE", "CLAMP", "TABLE")
     is_fused = writer.op in (*CONVOLUTIONS, "MATMUL") and value.attrs["axis"] == len(x.shape) - 1
     return g.repeat(value, copied(g, x)) if is_fused else None
 

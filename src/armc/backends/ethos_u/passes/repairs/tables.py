@@ -17,9 +17,7 @@ _MAX_CHAINED = 3  # operations after the first of a chain
 def copy_before_tables(g: NpuRewriter, value: Value) -> Value | None:
     """TRANSPOSE or MATMUL, then TABLE, on a U55 with no memory set aside for tables -> a copy between them"""
     (x,) = value.inputs
-    writer = x
-    while g.private(writer, "RESHAPE", "RESCALE", "CLAMP"):
-        writer = writer.inputs[0]
+    writer = g.before(x, "RESHAPE", "RESCALE", "CLAMP")
     if g.target.macs >= _LEAST_MACS_WITH_TABLE_MEMORY or writer.op not in ("TRANSPOSE", "MATMUL"):
         return None
     return g.repeat(value, copied(g, x))
@@ -43,9 +41,7 @@ def forget_tables(g: NpuRewriter, value: Value) -> Value | None:
     def after_plain_operation(x: Value) -> Value:
         if is_widened(x):
             return x if (source := after_plain_operation(x.inputs[0])) is x.inputs[0] else g.repeat(x, source)
-        writer = x
-        while g.private(writer, "RESHAPE", "RESCALE", "CLAMP"):
-            writer = writer.inputs[0]
+        writer = g.before(x, "RESHAPE", "RESCALE", "CLAMP")
         is_plain = g.private(writer, *CONVOLUTIONS, *ELEMENTWISE - {"TABLE"})
         return x if is_plain or x.is_constant else copied(g, x)
 
