@@ -1,7 +1,7 @@
 """Holds the emulator to LiteRT's reference kernels and to the TOSA reference model, over every NPU.
 
-    python scripts/check_emulator.py 0 110                   random single operators, with these seeds
-    python scripts/check_emulator.py 0 22 a.tflite b.tflite  whole models
+    python scripts/check_emulator.py 0 66                    random single operators, with these seeds
+    python scripts/check_emulator.py 0 11 a.tflite b.tflite  whole models
 
 It prints each case that differs, and exits with 1 if one does so by more than its known tolerance.
 """

@@ -89,14 +89,17 @@ def noise(rng, shape, dtype, low=None, high=None):
     return rng.integers(limits.min if low is None else low, limits.max if high is None else high, shape, dtype, True)
 
 
-def random_weights(rng, shape):
+WEIGHT_KINDS = "uniform", "normal", "four values", "sixteen values", "mostly zero", "2:4"
+
+
+def random_weights(rng, shape, kind=None):
     """Each kind leads Vela to another encoding. 2:4 sparsity is along the last axis."""
-    kind = pick(rng, "uniform", "normal", "four values", "sixteen values", "mostly zero", "2:4")
+    kind = kind or pick(rng, *WEIGHT_KINDS)
     weights = noise(rng, shape, np.int8, -127)
     if kind == "normal":
         weights = rng.normal(0, 20, shape).clip(-127, 127).astype(np.int8)
     elif kind.endswith("values"):
-        weights = rng.choice(noise(rng, 4 if kind == "four values" else 16, np.int8, -127), shape)
+        weights = rng.choice(np.insert(noise(rng, 3 if kind == "four values" else 15, np.int8, -127), 0, 0), shape)
     elif kind == "mostly zero":
         weights *= rng.random(shape) < 0.15
     elif kind == "2:4":

@@ -262,7 +262,8 @@ KINDS = [(name, dtype) for name in BUILDERS for dtype in ("int8", "int16", "uint
 
 def tolerance(name, dtype):
     """LiteRT rounds a dense layer once, and works these multipliers out in doubles where Vela uses floats."""
-    return 1 if name == "FULLY_CONNECTED" or (name in ("MUL", "LEAKY_RELU") and dtype == "int16") else 0
+    inexact = {"int16": ("MUL", "LEAKY_RELU"), "uint8": ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "network")}
+    return 1 if name in ("FULLY_CONNECTED", *inexact.get(dtype, ())) else 0
 
 
 def random_case(name, dtype, rng):

@@ -361,7 +361,10 @@ def serialized(build, family, rng):
 
 
 def random_case(name, family, rng):
-    model, inputs = serialized(builders(family)[name], family, rng)
+    return answered(*serialized(builders(family)[name], family, rng))
+
+
+def answered(model, inputs):
     answers = []
     for sample in zip(*inputs, strict=True):
         outputs, status = tosa_reference_model.run(model, [np.ascontiguousarray(x) for x in sample])
