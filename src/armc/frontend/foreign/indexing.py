@@ -39,6 +39,10 @@ def columns(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
     return tuple(map(wrapped, indices.unbind(-1), shape, strict=False))
 
 
+def gathered_by_tuples(x: Tensor, indices: Tensor) -> Tensor:
+    return aten.index(x, columns(indices, x.shape))
+
+
 def running_sum(x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     x = x.flip(axis) if reverse else x
     sums = x.cumsum(axis).to(x.dtype)

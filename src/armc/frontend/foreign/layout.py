@@ -12,12 +12,13 @@ from torch.fx.node import map_arg
 
 from armc.graph.driver import run_passes
 from armc.graph.given import OPS
-from armc.graph.symbol import aten, call, is_constant, shape_of, tensor_of
+from armc.graph.symbol import aten, call, inputs_of, is_constant, shape_of, tensor_of
 from armc.registry import Pass, Tally
 
 _FIRST, _LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _POINTWISE = (OPS.quantize_per_tensor.default, OPS.dequantize_per_tensor.default, aten.hardswish.default)
 _ALONG_ONE_AXIS = (aten.cat.default, aten.slice.Tensor, aten.softmax.int)
+_REARRANGING = (aten.permute.default, aten.reshape.default, aten.transpose.int, aten.movedim.int)
 _REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
 
 
@@ -67,3 +68,20 @@ def _sink(node: Any) -> Tensor | None:
         amounts = [*args[1], *[0] * (8 - len(args[1]))]
         args[1] = [*amounts[2:6], *amounts[:2], *amounts[6:]]
     return channels_last(call(node.graph, op, *args, **node.kwargs))
+
+
+def convolves_channels_first(graph: Graph) -> bool:
+    """Whether an input reaches a convolution with its axes as they are, so that the NPU wants them otherwise."""
+    reached = {x for x in inputs_of(graph) if len(shape_of(x)) > 2}
+    for node in graph.nodes:
+        if node.target not in _REARRANGING and not reached.isdisjoint(node.all_input_nodes):
+            if getattr(node.target, "_opname", "").startswith("conv"):
+                return True
+            reached.add(node)
+    return False
+
+
+def keep_layout(graph: Graph) -> None:
+    """Have the build store its inputs and outputs exactly as the file does."""
+    for node in inputs_of(graph):
+        node.meta["keeps_layout"] = True

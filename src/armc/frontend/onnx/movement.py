@@ -130,7 +130,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if batch_dims:
         return torch.stack([gather_nd(*pair, batch_dims=batch_dims - 1) for pair in zip(x, indices, strict=True)])
-    return x[indexing.columns(indices, x.shape)]
+    return indexing.gathered_by_tuples(x, indices)
 
 
 @reads("ScatterND")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from armc.errors import CannotLowerError, InputError, Origin, Refusal, UnsupportedError
+from armc.frontend.foreign.layout import convolves_channels_first, keep_layout
 from armc.frontend.foreign.operands import require
 from armc.frontend.foreign.recording import UNKNOWN, Recording, Skipped, Slot
 from armc.frontend.foreign.rounding import grid_for
@@ -40,6 +41,8 @@ def read(path: Path, shapes: Sequence[Shape]) -> Found:
     for name, value in scope.items():
         if isinstance(value, Stored) and all(name != slot.key for slot in recording.inputs):
             recording.watch(Slot(name, name, value.grid), value.real)
+    if not convolves_channels_first(recording.graph):
+        keep_layout(recording.graph)
     found = recording.finish(outputs, file.runtime(model, path, list(map(str, recording.watched))))
     if any((entry.key, entry.value) == ("author", "Ultralytics") for entry in model.metadata_props):
         found.image = ImageOptions((0.0,), (1.0,))

@@ -1,5 +1,6 @@
 """Loads a TFLite file, in the one form that both armc and LiteRT are given."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -174,9 +175,10 @@ def runtime(model: Any, variables: Sequence[Variable], path: Path, is_quantized:
             experimental_preserve_all_tensors=is_quantized,
         )
         interpreter.allocate_tensors()
+    lock = threading.Lock()  # an interpreter has one set of tensors
 
     def run(inputs: Mapping[int, Tensor], wanted: Sequence[int]) -> list[Tensor]:
-        with blame_input(problem, remedy):
+        with lock, blame_input(problem, remedy):
             for index, x in inputs.items():
                 interpreter.set_tensor(index, x.to(dtype_for(main.tensors[index].type)).contiguous().numpy())
             interpreter.invoke()

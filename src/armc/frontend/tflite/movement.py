@@ -23,7 +23,7 @@ _PLAIN: dict[str, Operator] = {
     "TRANSPOSE": lambda x, order: x.permute(numbers(order, "order")),
     "TILE": lambda x, repeats: x.repeat(numbers(repeats, "repeats")),
     "REVERSE_V2": lambda x, axes: x.flip(numbers(axes, "axes")),
-    "GATHER_ND": lambda x, indices: x[indexing.columns(indices, x.shape)],
+    "GATHER_ND": lambda x, indices: indexing.gathered_by_tuples(x, indices),
     "EMBEDDING_LOOKUP": lambda indices, table: table.index_select(0, indices.long()),
 }
 OPERATORS |= {name: without_options(function) for name, function in _PLAIN.items()}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from armc.errors import CannotLowerError, InputError, Origin, Refusal
 from armc.frontend.files import blame_input
+from armc.frontend.foreign.layout import keep_layout
 from armc.frontend.foreign.operands import check_steps, either, numbers
 from armc.frontend.foreign.recording import UNKNOWN, Recording, Skipped, Slot
 from armc.frontend.foreign.rounding import rounded, to_integers, to_real
@@ -40,8 +41,9 @@ def read(path: Path, shapes: Sequence[Shape]) -> Found:
                 recording.watch(reader.slot(index), reader.value(main, values, index))
     if any(variable.initial is None for variable in variables):
         recording.notes.append("The file's LSTM keeps its state between calls. Reset it before each new sequence.")
+    keep_layout(recording.graph)
     for node in inputs_of(recording.graph):
-        node.meta["keeps_layout"] = True
+        node.meta["rounds_twice"] = bool(recording.watched)  # as the integer kernels' convolutions do
     return recording.finish(outputs, file.runtime(model, variables, path, bool(recording.watched)))
 
 
