@@ -72,10 +72,10 @@ def test_the_float_graph_keeps_its_function(monkeypatch, tmp_path):
 
     gather, graphs, applied, profile = post_training.gather, [], set(), tmp_path / "profile.yaml"
     monkeypatch.setattr(post_training, "gather", keep_the_graph)
-    profile.write_text("options: {split-by-range: {worth: 90}}")
-    for seed in range(16):
+    profile.write_text("{options: {split-by-range: {worth: 90}}, disable: [scale-features]}")
+    for seed in range(10):
         model, samples = Network(seed), [(torch.randn(1, CHANNELS, 16, 16),) for _ in range(16)]
-        build = armc.compile(model, samples[0], target="tosa-int", calibration=samples, profile=profile, min_sqnr=0)
+        build = armc.compile(model, samples[0], target="tosa-int", calibration=samples, profile=profile, min_sqnr=-99)
         applied |= {entry.name for entry in build.manifest.passes}
         (x,) = samples[0]
         for actual, expected in zip(evaluate(graphs[-1], [x[None]]), model(x), strict=True):

@@ -103,9 +103,10 @@ def _spread(indices: Sequence[int], most: int) -> list[int]:
     return [choice(indices[len(indices) * n // count : len(indices) * (n + 1) // count]) for n in range(count)]
 
 
-def batch_size(graph: Graph) -> int:
+def batch_size(graph: Graph, shares: int = 1) -> int:
+    """The samples that fit the memory for a batch, or one share of it."""
     elements = sum(math.prod(shape_of(node)) for node in graph.nodes if node.op != "get_attr" and is_float(node))
-    return max(1, min(64, _BATCH_ELEMENTS // max(elements, 1)))
+    return max(1, min(64, _BATCH_ELEMENTS // shares // max(elements, 1)))
 
 
 def _channels_last(batch: Tensor) -> Tensor:

@@ -33,7 +33,9 @@ class Hardware:
         """Of a convolution or linear layer. A depthwise one uses an eighth of the MAC array."""
         weight = shape_of(node.args[1])  # type: ignore[arg-type]
         taps, writing = math.prod(weight[2:]) * max(weight[1], 8), self.pass_cycles * (1 if wide_input else 2 / 3)
-        decoding = weight[0] * (_SCALE_CYCLES + math.prod(weight[1:]) * (1 + wide_input) / (self.macs / 12))
+        decoding = weight[0] * (_SCALE_CYCLES + math.prod(weight[1:]) * (2 if wide_input else 1) / (self.macs / 12))
+        if wide_input and self.has_matmul and elements(node) == weight[0]:
+            decoding *= 2.2  # by Vela's estimate, one row of 16 bits takes a U85 four times as long as one of 8
         return max(elements(node) * max(taps * (1 + wide_input) / self.macs, writing), decoding)
 
     def cycles(self, node: Node, wide_inputs: dict[Node, bool], wide_output: bool) -> float:

@@ -125,7 +125,8 @@ def _paired(first: Tensor, second: Tensor) -> Tensor:
 def _moved(node: Any, labels: dict[Node, Tensor]) -> Tensor:
     if node.target is aten.constant_pad_nd.default:
         return node.target(labels[node.args[0]], node.args[1], 0)
-    return node.target(*map_arg(node.args, lambda x: labels.get(x, x.meta["val"])))
+    # Resizing takes only floats.
+    return node.target(*map_arg(node.args, lambda x: labels[x].double() if x in labels else x.meta["val"])).long()
 
 
 def _kind_after(node: Any) -> Kind:

@@ -38,7 +38,7 @@ class Route:
             self.assumed.append("Accuracy on real data was not measured; add --calib DATA.")
         self.source = self.data if needs_data else "none"
         self.calibration = calibration_for(network, data.samples)
-        self.policy = Policy(**settings.profile.quantization.model_dump())
+        self.policy = Policy(**settings.profile.quantization.model_dump(), favours_speed=settings.optimize == "speed")
         if settings.min_sqnr is not None:
             self.policy = replace(self.policy, min_sqnr=settings.min_sqnr)
         if settings.qat_steps and (self.own or not settings.target.integer):

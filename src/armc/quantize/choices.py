@@ -1,7 +1,7 @@
 """The trade of accuracy against cycles and memory: which tensors get 16 bits, and how coarse the weights get."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
@@ -23,8 +23,9 @@ _DB = 10 / math.log(10)
 _DB_PER_BIT = 6.02
 _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
 _LOSING = 26.0  # dB; an input or output whose 8 bits alone leave less than this may get 16
+_AMPLE_FOR_SPEED = 22.0  # dB
 _BEST = 60.0  # dB; 8-bit weights rarely allow more
-_SMALL_MODEL = 25  # times the cycles that a dB is always worth
+_SMALL_MODEL = 10_000  # cycles
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,14 @@ class _Trade:
     def __init__(self, policy: Policy, widener: Widener, allocation: Allocation, trial: Trial) -> None:
         self.policy, self.widener, self.trial = policy, widener, trial
         self.options = policy.widening or Widening()
+        if policy.favours_speed:
+            self.options = replace(self.options, ample=min(self.options.ample, _AMPLE_FOR_SPEED), cheap=0)
         self.wanted = policy.min_sqnr
         self.finest = allocation.finest_noise() + 1e-30
         self.coarsest = allocation.coarsest_noise() + 1e-30
         self.bit_cost = sum(allocation.bit_costs)  # of one more bit for every weight
-        self.least_price = self.options.cheap / (allocation.cycles + 1)
+        self.is_small = allocation.cycles < _SMALL_MODEL and self.options.cheap > 0
+        self.least_price = self.options.cheap / (allocation.cycles + 1) / (1 + (allocation.cycles / _SMALL_MODEL) ** 2)
         is_offered = self.wanted is not None or (policy.activations == 8 and trial.is_fair)
         self.may_coarsen = policy.coarsens and bool(allocation.layers) and is_offered
         self.allowed = noise_of(self.options.ample if self.wanted is None else self.wanted + 0.5)
@@ -93,7 +97,7 @@ class _Trade:
         if self.wanted is not None:
             return noise <= self.allowed / 2
         is_image = any(node.op == "placeholder" and len(shape_of(node)) > 3 for node in group.members)
-        is_cheap = self.least_price * _SMALL_MODEL > 1 and not is_image
+        is_cheap = self.is_small and not is_image
         return noise <= noise_of(_BEST if is_cheap else _LOSING)
 
     def _accuracy(self, noise: float) -> float:

@@ -49,7 +49,9 @@ def coarsen(
     allocation: Allocation, trial: Trial, allowed: float, tolerance: float | None
 ) -> tuple[float | None, Rounded]:
     """With a `tolerance`, which the parts share, no part may get more noise than that beyond plain rounding's."""
-    finest, aim = allocation.finest_noise(), allowed / _CLOSE
+    finest, aim = allocation.finest_noise(), allowed
+    if tolerance is not None:
+        aim = min(aim, trial.plain.sum().item() / _CLOSE)
     # The prediction is first-order and comes from the fitted samples, so others have the last word.
     for _ in range(_ROUNDS):
         if aim <= finest:
@@ -58,11 +60,11 @@ def coarsen(
         rounded = allocation.round(coarseness)
         if not trial.is_fair:
             return coarseness, rounded
-        noises = trial.noises(rounded.constants)
-        excess = noises.sum().item() / allowed
+        predicted, noises = sum(rounded.noise.values()), trial.noises(rounded.constants)
+        surprise, excess = noises.sum().item() / (predicted + 1e-30) + 1e-30, 1e-30
         if tolerance is not None:
-            excess = max(excess, (noises / (trial.plain + tolerance / len(noises) + 1e-30)).max().item())
-        if excess <= 1:
+            excess += (noises / (trial.plain + tolerance / len(noises) + 1e-30)).max().item()
+        if excess <= 1 and surprise * (predicted - finest) <= _CLOSE * (allowed - finest):
             return coarseness, rounded
-        aim = min(aim, sum(rounded.noise.values())) / excess / _CLOSE
+        aim = min(finest + (allowed - finest) / surprise, predicted / max(excess * _CLOSE, 1))
     return None, allocation.round(None)

@@ -1,7 +1,7 @@
 """Fine-tuning a quantized graph to give the float model's outputs."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from torch.fx import Graph
 from armc.graph.evaluation import evaluate
 from armc.graph.primitives import WEIGHTED
 from armc.graph.symbol import outputs_of
-from armc.measure.calibration import Calibration
+from armc.measure.calibration import Calibration, batch_size
 from armc.measure.objective import objective_on
 from armc.measure.score import usable
+from armc.measure.threads import in_order
 from armc.quantize.rounding import is_two_of_four
 from armc.quantize.trainable import Trainable
 
+_SHARES = 4  # of the largest batch
 _WEIGHT_RATE = 0.05  # of a rounding step
 _PULL = 1.6  # towards the nearest step, so that only a steady gradient flips a weight
 _SETTLING = 0.4  # the share of the steps at the end in which the rest adapts to fixed weights
@@ -35,18 +37,32 @@ def distill(
     student = Trainable(graph, learned, calibration.pairs)
     weighting, generator = _error_weights(teacher, calibration), torch.Generator().manual_seed(0)
 
-    def loss() -> Tensor:
-        order = torch.randperm(len(calibration.fitted), generator=generator).tolist()
-        batch = next(calibration.batches(teacher, [calibration.fitted[index] for index in order]))
+    def forward(batch: Sequence[Tensor]) -> Tensor:
+        """For each output, the sum of the samples' errors."""
         wanted = evaluate(teacher, batch)
         with torch.enable_grad():
             given = torch.vmap(student.module)(*batch)
-            errors = [(_usable(given[i] - wanted[i]).square() * w).mean(0).sum() for i, w in weighting.items()]
-            return (torch.stack(errors) + 1e-12).log().mean()
+            return torch.stack([(_usable(given[i] - wanted[i]).square() * w).sum() for i, w in weighting.items()])
 
-    if not weighting or not (first := loss()).requires_grad:
+    def errors() -> tuple[list[Tensor], Tensor]:
+        """Those of the shares of a random batch, which threads work on apart, and their sum."""
+        order = torch.randperm(len(calibration.fitted), generator=generator).tolist()
+        batch = next(calibration.batches(teacher, [calibration.fitted[index] for index in order]))
+        shares = zip(*(x.split(batch_size(teacher, _SHARES)) for x in batch), strict=True)
+        found = list(in_order(forward, shares))
+        return found, torch.stack(found).sum(0) + 1e-12
+
+    def gradients(parameters: list[Tensor]) -> Iterator[Tensor]:
+        """Of the sum of the errors' logarithms."""
+        shares, total = errors()
+        parts = in_order(
+            lambda share: torch.autograd.grad(share, parameters, 1 / total, materialize_grads=True), shares
+        )
+        return (torch.stack(column).sum(0) for column in zip(*parts, strict=True))
+
+    if not weighting or not (first := errors())[0][0].requires_grad:
         return graph
-    error = min(math.exp(first.item() / 2), 0.3)
+    error = min(math.exp((first[1] / min(batch_size(teacher), len(calibration.fitted))).log().mean() / 2), 0.3)
     rates: dict[Tensor, Any] = dict.fromkeys(student.module.parameters(), _SCALE_RATE * error)
     units: dict[Tensor, Tensor] = {}
     for node in layers:
@@ -61,8 +77,7 @@ def distill(
     optimizer = torch.optim.Adam(moves.values(), lr=1, eps=1e-12)
     for step in range(steps):
         progress(f"Fine-tuning, step {step + 1} of {steps}")
-        gradients = torch.autograd.grad(loss(), list(moves), materialize_grads=True)
-        for move, gradient in zip(moves.values(), gradients, strict=True):
+        for move, gradient in zip(moves.values(), gradients(list(moves)), strict=True):
             move.zero_().grad = gradient.nan_to_num(0, 0, 0)
         optimizer.step()
         pace = (1 + math.cos(math.pi * step / steps)) / 2 * min(1, (step + 1) / 10)

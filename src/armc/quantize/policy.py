@@ -30,6 +30,7 @@ class Policy:
     widening: Widening | None = None
     coarsens: bool = False
     prunes: bool = False
+    favours_speed: bool = False  # and so accuracy beyond plain int8's counts for less
     doubt: float = 1.0  # how many times the predicted noise a first build has shown
 
 
@@ -47,12 +48,12 @@ def compensate_rounding(before: Policy) -> Policy:
 
 @policy()
 def widen_tensors(
-    before: Policy, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7, cheap: float = 300.0
+    before: Policy, *, ample: float = 32.0, price: float = 0.07, margin: float = 0.7, cheap: float = 400.0
 ) -> Policy:
     """the 8-bit tensors that cause most of the error -> 16 bits, where that is worth its cycles
 
     A dB is worth `price` of the cost up to 18 dB, and half as much for every 3 dB more, up to `ample`. Besides that,
-    it is always worth `cheap` cycles. Coarser weights take at most `margin` dB, or what is beyond `ample`.
+    it is worth `cheap` cycles to a small model. Coarser weights take at most `margin` dB, or what is beyond `ample`.
     """
     return replace(before, widening=Widening(ample, price, margin, cheap))
 

@@ -17,6 +17,7 @@ from armc.tosa.ir import Encoding
 
 FLASH_WORTH = 0.4  # halving the flash counts as much as this power of halving the cycles
 _COARSEST = 0.8  # steps per deviation of a channel's weights, about 2.5 bits; beyond it errors are no longer noise
+_LEAST_OF_THEORY = 0.2  # a trial on a few samples may be lucky, and theory is too gloomy beside a large offset
 _PRUNING_EXCESS = 1.3  # a pruned weight also drops what it was to make up for others
 
 
@@ -66,7 +67,7 @@ class Allocation:
         gain = sum(sensitivity.gain.get(node, zeros) for node in layer.nodes)
         theory = gain * layer.exposure(self.policy.compensates) / 12 if layer.grid is None else zeros
         measured = sum(sensitivity.trial_noise[node] for node in layer.nodes)
-        return theory * max(measured / ((theory * layer.trial_steps**2).sum().item() + 1e-30), 0.5)
+        return theory * max(measured / ((theory * layer.trial_steps**2).sum().item() + 1e-30), _LEAST_OF_THEORY)
 
     def finest_noise(self) -> float:
         return sum((impact * finest**2).sum().item() for impact, _, finest, _ in self._curves)

@@ -3,103 +3,62 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from armc.graph.channels import shared_layers
 from armc.graph.evaluation import evaluate
-from armc.graph.formulas import formula_of, is_homogeneous, lookup, times
-from armc.graph.primitives import EXTREMES, RESAMPLING, VIEWS, WEIGHTED, axis_after, channel_axis
+from armc.graph.formulas import is_homogeneous, lookup, times
+from armc.graph.primitives import WEIGHTED, has, is_square
 from armc.graph.symbol import aten, is_float, shape_of, sole_user
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
 from armc.measure.threads import in_order
 from armc.registry import transforms
+from armc.transforms.thinning.groups import FIXED, ChannelGroups, Track
 
 _SAMPLES = 32
 
 
-class Channels:
-    """Follows each channel that a layer writes through the operators that commute with a positive factor."""
+class _Scalable(ChannelGroups):
+    """The channels that must share a factor, as it passes through the operators that commute with it."""
 
     def __init__(self, graph: Graph) -> None:
-        self.parents = [0]  # a union-find over channels, in which 0 is the class of those that must stay as they are
-        self.tracks: dict[Node, tuple[int, np.ndarray]] = {}  # a tensor's channel axis, and the channel at each index
-        self.tables: list[Any] = []
-        self.shared = shared_layers(graph)
-        for node in graph.nodes:
-            tracked = [x for x in node.all_input_nodes if x in self.tracks]
-            followed = self._follow(node, tracked) if is_float(node) and "fixed_encoding" not in node.meta else []
-            for x in tracked:
-                if x not in followed:
-                    self._join(self.tracks[x][1], np.zeros_like(self.tracks[x][1]))
+        self.tables: list[Any] = []  # that take one factor for all their channels
+        self._shared = shared_layers(graph)
+        super().__init__(graph)
 
-    def root(self, channel: int) -> int:
-        while self.parents[channel] != channel:
-            self.parents[channel] = channel = self.parents[self.parents[channel]]
-        return channel
-
-    def _join(self, these: np.ndarray, those: np.ndarray) -> None:
-        for a, b in zip(these.tolist(), those.tolist(), strict=True):
-            low, high = sorted((self.root(a), self.root(b)))
-            self.parents[high] = low
-
-    def _follow(self, node: Any, tracked: list[Node]) -> list[Node]:
-        """Track the node's result, and return the inputs whose channels it lets be scaled."""
-        op, shape = node.target, shape_of(node)
-        if op in WEIGHTED and node not in self.shared:
-            fresh = np.arange(len(self.parents), len(self.parents) + shape[channel_axis(node)])
-            self.parents += fresh.tolist()
-            self.tracks[node] = channel_axis(node), fresh
-            return [x for x in tracked if self.tracks[x][0] == channel_axis(node)]
-        if not tracked:
-            return []
-        first = max(tracked, key=lambda x: math.prod(shape_of(x)))
-        axis, channels = self.tracks[first]
-        if op is aten.cat.default and node.args[1] == axis:
-            tracked = [x for x in tracked if self.tracks[x][0] == axis]
-            pieces = [self.tracks[x][1] if x in tracked else np.zeros(shape_of(x)[axis], int) for x in node.args[0]]
-            self.tracks[node] = axis, np.concatenate(pieces)
-            return tracked
-        if op in (aten.add.Tensor, aten.sub.Tensor, aten.cat.default, *EXTREMES):
-            if tracked != node.all_input_nodes or any(
-                (self.tracks[x][0], len(self.tracks[x][1])) != (axis, len(channels)) for x in tracked
-            ):
-                return []
-            for x in tracked:
-                self._join(channels, self.tracks[x][1])
-        elif op is aten.slice.Tensor:
-            channels = channels[slice(*node.args[2:])] if node.args[1] == axis else channels
-        elif op in VIEWS:
-            if (moved := axis_after(node, axis)) is None:
-                return []
-            axis = moved
-        elif op is lookup and not _commutes(node):  # but its entries can take one factor for all channels
-            self.tracks[node] = axis, np.full(len(channels), len(self.parents))
-            self.parents.append(len(self.parents))
+    def _follow(self, node: Any) -> Track | None:
+        if node.target in WEIGHTED:  # in groups, each of which can undo one factor and apply another
+            operands = [x for x in node.args[:1] if self.is_along(x, 1)]
+            return None if node in self._shared else Track(1, self._new_groups(shape_of(node)[1]), operands)
+        if not (tracked := [x for x in node.all_input_nodes if x in self.tracks]):
+            return None
+        source = max(tracked, key=lambda x: math.prod(shape_of(x)))
+        axis, groups = self.tracks[source].axis, self.tracks[source].groups
+        if node.target is lookup and not is_homogeneous(node.args[1]):
             self.tables.append(node)
-            return []
-        elif not _commutes(node):
-            return []
-        if (op not in VIEWS and len(shape) != len(shape_of(first))) or shape[axis] != len(channels):
-            return []
-        self.tracks[node] = axis, channels
-        return [first] if op is aten.mul.Tensor else tracked
+            return Track(axis, self._new_groups(1).expand(len(groups)), [])
+        if node.target is aten.mul.Tensor:  # the other factor stays as it is
+            return None if is_square(node) else Track(axis, groups, [source])
+        is_joining = node.target is aten.cat.default and node.args[1] == axis
+        floats = list(filter(is_float, node.all_input_nodes))
+        is_whole = is_joining or all(self.is_along(x, axis) for x in floats)
+        return super()._follow(node) if is_whole and _commutes(node) else None
+
+    def _new_groups(self, count: int) -> Tensor:
+        self.count += count
+        return torch.arange(self.count - count, self.count)
 
 
 def _commutes(node: Any) -> bool:
-    """Whether scaling a channel of the input scales the same channel of the result."""
-    if formula := formula_of(node):
-        return is_homogeneous(formula)
+    """Whether scaling a channel of every operand scales the same channel of the result."""
     if node.target is aten.clamp.default:  # as long as no scaled channel reaches a bound, which `_room` sees to
         return (node.args[1] or 0) <= 0 <= (node.args[2] or 0)
-    if node.target is aten.mul.Tensor:
-        return node.args[0] is not node.args[1]
     if node.target is aten.constant_pad_nd.default:
         return node.args[2] == 0
-    return node.target in (*RESAMPLING, aten.sum.dim_IntList, aten.amax.default, aten.expand.default)
+    return node.target is lookup or has(node, "homogeneous")
 
 
 def _bounds(peaks: Tensor) -> Tensor:
@@ -156,17 +115,15 @@ def _room(node: Node, peaks: Tensor) -> Tensor:
 @transforms(needs=("real data", "free weights"))
 def equalize_channels(graph: Graph, calibration: Calibration, hardware: Hardware, *, most: float = 32.0) -> list[Node]:
     """channels of unequal range -> equal ones, with the factors folded into the neighbouring weights"""
-    channels = Channels(graph)
-    roots = np.array([channels.root(channel) for channel in range(len(channels.parents))])
-    tracks = {node: (axis, torch.from_numpy(roots[indices])) for node, (axis, indices) in channels.tracks.items()}
-    tracks = {node: track for node, track in tracks.items() if track[1].any()}
-    factors = torch.full([len(roots)], most)
+    channels = _Scalable(graph)
+    tracks = {node: (track.axis, track.groups) for node, track in channels.tracks.items() if track.groups.any()}
+    factors = torch.full([channels.count], most)
     for node, extremes in _extremes(graph, calibration, tracks).items():
         classes, places = tracks[node][1].unique(return_inverse=True)
         peaks = torch.zeros(*extremes.shape[:2], len(classes))
         peaks.scatter_reduce_(2, places.expand_as(extremes), extremes, "amax")
         factors.scatter_reduce_(0, classes, _room(node, peaks).clamp(max=most), "amin")
-    factors = factors.clamp(min=1).index_fill(0, torch.tensor(0), 1)
+    factors = factors.clamp(min=1).index_fill(0, torch.tensor(FIXED), 1)
 
     changed = [node for node in channels.tables if node in tracks and factors[tracks[node][1][0]] > 1]
     for node in changed:
