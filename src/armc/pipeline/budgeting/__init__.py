@@ -1,0 +1,1 @@
+"""Fits a model to its budgets: by exact means first, and then by the losses that cost the output least."""
