@@ -57,6 +57,8 @@ def compile(
     stream: str | tuple[int, int] | None = None,
     optimize: Optimize = "balanced",
     min_sqnr: float | None = None,
+    labels: Any = None,
+    max_top1_drop: float | None = None,
     max_sram: int | str | None = None,
     max_flash: int | str | None = None,
     max_cycles: int | str | None = None,
@@ -91,6 +93,8 @@ def compile(
         io=choice("io", io or "native", Io),
         optimize=choice("optimize", optimize, Optimize),
         min_sqnr=min_sqnr,
+        max_top1_drop=max_top1_drop,
+        labels=labels,
         max_sram=None if max_sram is None else parse_size(str(max_sram)),
         max_flash=None if max_flash is None else parse_size(str(max_flash)),
         max_cycles=None if max_cycles is None else parse_count(str(max_cycles)),
@@ -104,7 +108,9 @@ def compile(
     _refuse_conflicts(settings, calibration, header)
     delivery.refuse_cpu_work(settings)
     image = image_options(mean, std, resize)
-    sources = [Path(each) for each in (model, weights, code, board, vela_config, calibration) if isinstance(each, File)]
+    sources = [
+        Path(each) for each in (model, weights, code, board, vela_config, calibration, labels) if isinstance(each, File)
+    ]
     sources += settings.profile.files
     check_destinations([*delivery.destinations(), *([Path(save_profile)] if save_profile else [])], sources)
 
@@ -161,6 +167,10 @@ def check(
 def _refuse_conflicts(settings: Settings, calibration: Any, header: File | None) -> None:
     if settings.min_sqnr is not None and not math.isfinite(settings.min_sqnr):
         raise InputError("--min-sqnr takes a number of dB, such as 30")
+    if settings.max_top1_drop is not None and not 0 <= settings.max_top1_drop <= 100:
+        raise InputError("--max-top1-drop takes points of top-1, such as 0.5")
+    if calibration is None and (settings.labels is not None or settings.max_top1_drop is not None):
+        raise InputError("--labels and --max-top1-drop are about the samples of --calib; add --calib DATA")
     if settings.qat_steps < 0 or (settings.qat_steps and calibration is None):
         raise InputError("--qat-steps takes a positive number, and needs data to train on: add --calib DATA")
     if settings.io == "pixels" and not settings.target.integer:

@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, field_validator
 
+from armc.artifacts.compression import Compression
+
 type PerFeature = list[int | float | PerFeature]  # broadcasts against the model's own tensor
 
 
@@ -149,6 +151,7 @@ class Manifest(BaseModel):
     passes: list[PassCount]
     quantization: Quantization | None = None
     errors: list[OutputError] = []
+    compression: Compression | None = None  # if accuracy was given up to fit
     estimate: Estimate | None = None
     layers: list[Layer] = []
     notes: list[str] = []  # what was assumed

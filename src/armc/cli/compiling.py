@@ -53,7 +53,11 @@ def compile(
     optimize: Annotated[
         Literal["balanced", "speed", "size"], text("--optimize", "GOAL", "balanced (default), speed or size.")
     ] = "balanced",
-    min_sqnr: Annotated[float | None, text("--min-sqnr", "DB", "The accuracy to reach against float.")] = None,
+    min_sqnr: Annotated[float | None, text("--min-sqnr", "DB", "The least accuracy against float.")] = None,
+    labels: Annotated[str | None, text("--labels", "FILE", "A class for each sample of --calib.")] = None,
+    max_top1_drop: Annotated[
+        float | None, text("--max-top1-drop", "POINTS", "The most top-1 to give up on held-out samples.")
+    ] = None,
     max_sram: Annotated[str | None, text("--max-sram", "SIZE", "A budget such as 512K or 1.5MiB.")] = None,
     max_flash: Annotated[str | None, text("--max-flash", "SIZE", "A budget for the compiled model.")] = None,
     max_cycles: Annotated[str | None, text("--max-cycles", "N", "A budget such as 250000 or 2M.")] = None,

@@ -43,7 +43,7 @@ def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdic
     weights = dict.fromkeys(judged, (len(calibration.samples) - len(calibration.rare)) / len(judged))
     weights |= dict.fromkeys(calibration.rare, 1.0)
     undefined: dict[str, None] = {}
-    for index, expected, actual in _answers(network, calibration, candidate, sorted(weights)):
+    for index, expected, actual in answers(network, calibration, candidate, sorted(weights)):
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
             scorer.add(floats, ours, weights[index])
             if floats.isnan().any() or not usable(floats.double().abs()).any():
@@ -56,7 +56,7 @@ def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdic
     return Verdict(outputs, held_out, [*notes, *_doubts(network, calibration, outputs)])
 
 
-def _answers(network: Network, calibration: Calibration, candidate: Step, wanted: Sequence[int]) -> Iterator[Answers]:
+def answers(network: Network, calibration: Calibration, candidate: Step, wanted: Sequence[int]) -> Iterator[Answers]:
     def both(sample: tuple[int, list[Tensor]]) -> Answers:
         index, inputs = sample
         return index, network.reference(inputs), candidate(inputs)

@@ -49,9 +49,7 @@ def assemble(division: Division, attempt: Attempt, history: History, settings: S
     graphs = [each.tosa.content for each in chosen]
     if not settings.target.family:
         return package(manifest, graphs[0], None)
-    build = package_parts(manifest, graphs, [each.program for each in chosen if each.program], division.cpu_parts)
-    budgets.check(settings, build.manifest)
-    return build
+    return package_parts(manifest, graphs, [each.program for each in chosen if each.program], division.cpu_parts)
 
 
 def _manifest(division: Division, attempt: Attempt, settings: Settings) -> Manifest:

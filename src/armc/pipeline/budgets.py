@@ -10,14 +10,14 @@ from armc.artifacts.manifest import Manifest, Partition, TensorSpec
 from armc.artifacts.tensors import ALIGNMENT, align, byte_count
 from armc.backends.ethos_u.search import Goal
 from armc.backends.ethos_u.vela import Placement
-from armc.errors import BudgetError, Origin, Refusal, UnsupportedError
+from armc.errors import Origin, Refusal, UnsupportedError
 from armc.pipeline.settings import Settings
 from armc.quantize.post_training import Quantized
 
 _PADDING = 128  # around one NPU program's commands and weights
 
 
-def _limits(settings: Settings) -> tuple[float, float, float]:
+def limits(settings: Settings) -> tuple[float, float, float]:
     target = settings.target
     pairs = (settings.max_sram, target.sram_budget), (settings.max_flash, target.flash_budget), (settings.max_cycles,)
     sram, flash, cycles = (next((limit for limit in pair if limit is not None), math.inf) for pair in pairs)
@@ -27,7 +27,7 @@ def _limits(settings: Settings) -> tuple[float, float, float]:
 def goal(settings: Settings, manifest: Manifest, cpu_parts: Sequence[Any] = ()) -> Goal:
     """The limits, less what the container and its runtime take whatever the schedule. Refuses what they cannot hold."""
     _refuse_for_sdk(settings, manifest)
-    sram, flash, cycles = _limits(settings)
+    sram, flash, cycles = limits(settings)
     contents = Contents(manifest, list(map(_empty_program, manifest.partitions)), cpu_parts)
     empty = container_named(manifest.container).write(contents)
     fixed_flash = empty.flash + _PADDING * len(manifest.partitions)
@@ -71,25 +71,26 @@ def _refuse_for_sdk(settings: Settings, manifest: Manifest) -> None:
         raise UnsupportedError(target.board or target.name, refusals)
 
 
-def check(settings: Settings, manifest: Manifest) -> None:
-    estimate, missed = manifest.estimate, []
+def used(settings: Settings, manifest: Manifest) -> tuple[int, int, int]:
+    """What the limits apply to."""
+    estimate = manifest.estimate
     assert estimate is not None
-    coarser = "a lower --min-sqnr allows coarser weights"
-    smaller = "a smaller input shrinks it"
+    return estimate.fast_scratch if settings.target.dedicated_sram else estimate.ram, estimate.flash, estimate.cycles
+
+
+def missed(settings: Settings, manifest: Manifest) -> list[str]:
+    """A line for each limit that the build exceeds."""
+    amounts, lines = used(settings, manifest), []
+    smaller = "; a smaller input shrinks it"
     if manifest.pte_in_sram:
-        smaller += f". The model takes {estimate.flash:,}, which --memory-mode Shared_Sram keeps out of SRAM"
-    figures = (
-        ("bytes of SRAM", estimate.fast_scratch if settings.target.dedicated_sram else estimate.ram, "sram", smaller),
-        ("bytes of flash", estimate.flash, "weight_bytes", coarser),
-        ("cycles", estimate.cycles, "cycles", coarser),
-    )
-    for (unit, used, field, remedy), limit in zip(figures, _limits(settings), strict=True):
-        if used > limit:
+        smaller += f". The model takes {amounts[1]:,}, which --memory-mode Shared_Sram keeps out of SRAM"
+    terms = ("bytes of SRAM", "sram", smaller), ("bytes of flash", "weight_bytes", ""), ("cycles", "cycles", "")
+    for (unit, field, remedy), amount, limit in zip(terms, amounts, limits(settings), strict=True):
+        if amount > limit:
             worst = max(manifest.layers, key=lambda layer: getattr(layer, field), default=None)
-            blame = f" {worst.module} takes the most, {getattr(worst, field):,}; {remedy}." if worst else ""
-            missed.append(f"the best build takes {used:,} {unit}, and the limit is {limit:,}.{blame}")
-    if missed:
-        raise BudgetError("\n".join(missed))
+            blame = f" {worst.module} takes the most, {getattr(worst, field):,}{remedy}." if worst else ""
+            lines.append(f"the build takes {amount:,} {unit}, and the limit is {limit:,}.{blame}")
+    return lines
 
 
 def missed_accuracy(needed: float, reached: float, quantized: Quantized | None, remedies: str) -> str:

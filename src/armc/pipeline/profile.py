@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, PositiveFloat, TypeAdapter, ValidationError
 
+from armc.artifacts.compression import Recipe
 from armc.config_files import CONFIGS, Document, Keys, nearest, read_yaml
 from armc.errors import InputError
 from armc.pipeline.catalog import builtin_passes
@@ -39,6 +40,7 @@ class ProfileFile(BaseModel):
     options: dict[str, dict[str, Any]] = {}
     quantization: Quantization = Quantization()
     cpu: list[str] = []
+    compression: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Profile:
     quantization: Quantization = field(default_factory=Quantization)
     cpu: tuple[str, ...] = ()  # glob patterns of the modules that stay on the CPU
     files: tuple[Path, ...] = ()  # its own file and those that it extends
+    compression: Recipe | None = None
 
     def passes(self, stage: Stage) -> list[Pass]:
         return [entry.declared.with_options(self.options.get(entry.name, {})) for entry in self.stages[stage]]
@@ -95,13 +98,16 @@ def load_profile(name_or_path: str | Path, default: str = "tosa-int") -> Profile
 def saved_profile(profile: Profile, manifest: Manifest, folder: Path = Path()) -> str:
     """The YAML, for a file in `folder`, that extends nothing and repeats the precision choices of a build."""
     quantization = profile.quantization.model_dump(exclude_defaults=True)
-    if manifest.quantization and not manifest.cpu_ops:  # each partition has its own, which a profile cannot hold
+    if manifest.quantization and not manifest.cpu_ops and not manifest.compression:
+        # Each partition has its own, which a profile cannot hold, and a recipe finds them again.
         quantization |= manifest.quantization.model_dump(include={"wide_tensors", "coarseness"}, exclude_none=True)
     stages = {stage: [entry.spelling(folder) for entry in entries] for stage, entries in profile.stages.items()}
     options = {name: values for name, values in profile.options.items() if name in profile.entries()}
     content = {"format": 1, "stages": stages, "options": options, "quantization": quantization}
     if profile.cpu:
         content["cpu"] = list(profile.cpu)
+    if manifest.compression:
+        content["compression"] = manifest.compression.recipe.model_dump(mode="json", exclude_defaults=True)
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
@@ -142,7 +148,8 @@ def _read(path: Path, default: str, extended_by: tuple[Path, ...]) -> Profile:
         options[name] = options.get(name, {}) | _checked_options(document, name, known[name])
 
     quantization = base.quantization.model_copy(update=file.quantization.model_dump(exclude_unset=True))
-    return Profile(path.stem, stages, options, quantization, (*base.cpu, *file.cpu), (path, *base.files))
+    compression = file.compression if "compression" in file.model_fields_set else base.compression
+    return Profile(path.stem, stages, options, quantization, (*base.cpu, *file.cpu), (path, *base.files), compression)
 
 
 def _base(document: Document[ProfileFile], default: str, visited: tuple[Path, ...]) -> Profile:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from armc.artifacts.manifest import Picture
 from armc.backends.ethos_u.targets import Target
@@ -20,6 +20,8 @@ class Settings:
     sample_rate: int | None = None  # of sound, in Hz
     optimize: Literal["balanced", "speed", "size"] = "balanced"
     min_sqnr: float | None = None
+    max_top1_drop: float | None = None
+    labels: Any = None  # a file or a sequence, with a class for each sample
     max_sram: int | None = None
     max_flash: int | None = None
     max_cycles: int | None = None

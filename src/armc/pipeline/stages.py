@@ -1,7 +1,7 @@
 """The stages of a compile, in order."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -18,10 +18,11 @@ from armc.frontend.models import Model
 from armc.graph.network import Network, network_of
 from armc.graph.symbol import origin_of
 from armc.measure.threads import repeatable
-from armc.pipeline.assembly import History, assemble
+from armc.pipeline.assembly import History
+from armc.pipeline.budgeting.candidates import Job
+from armc.pipeline.budgeting.decision import best_build
 from armc.pipeline.data import Data, gather
 from armc.pipeline.division import divide, in_module
-from armc.pipeline.fit import fit
 from armc.pipeline.pieces import check_support
 from armc.pipeline.rewriting import rewrite
 from armc.pipeline.settings import Settings
@@ -30,8 +31,14 @@ from armc.pipeline.streaming import stream_network
 from armc.registry import Tally
 
 
-@repeatable()
 def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Settings) -> Build:
+    return run_stages(model, samples, settings, best_build)
+
+
+@repeatable()
+def run_stages[Result](
+    model: Model, samples: Sequence[Sample] | None, settings: Settings, finish: Callable[[Job], Result]
+) -> Result:
     """With CPU fallback, what the target refuses moves to the CPU until nothing is, which can take several rounds."""
     with open_backend(settings.target) as backend:
         network, data, notes = open_network(model, samples, settings)
@@ -43,11 +50,10 @@ def compile_model(model: Model, samples: Sequence[Sample] | None, settings: Sett
         while True:
             try:
                 division = divide(network, data, on_cpu, settings, backend)
-                attempt = fit(division, data.source == "calibration", settings, backend)
                 notes_on_pieces = [note for piece in division.pieces for note in piece.route.notes()]
                 places = [str(Refusal(origin_of(node), "runs on the CPU.")) for node in sorted(on_cpu)]
                 history = History([*notes, *notes_on_pieces, *places], tally, stream)
-                return assemble(division, attempt, history, settings, backend)
+                return finish(Job(network, division, history, data.source == "calibration", settings, backend))
             except UnsupportedError as error:
                 refused = {node for node in network.graph.nodes if node.name in error.nodes}
                 if not settings.cpu_fallback or settings.target.family is None or refused <= on_cpu:

@@ -50,8 +50,8 @@ def verify_build(
     profile = load_profile(resolve_target(manifest.target).default_profile)
     run_passes(network.graph, [*profile.passes("aten"), *profile.passes("fuse")], Tally())
     scorers = [Scorer(spec.name, y) for spec, y in zip(manifest.outputs, outputs_of(network.graph), strict=False)]
-    classifiers = [index for index, y in enumerate(results[:count]) if _is_classifier(y)]
-    truths = None if labels is None else _labels(labels, len(samples), [results[index] for index in classifiers])
+    classifiers = [index for index, y in enumerate(results[:count]) if is_classifier(y)]
+    truths = None if labels is None else labels_for(labels, len(samples), [results[index] for index in classifiers])
 
     checked = min(len(samples), REFERENCE_SAMPLES) if reference else 0
     if checked:
@@ -126,12 +126,12 @@ def _require_match(verb: str, specs: Sequence[TensorSpec], nodes: Sequence[Node]
         raise InputError(f"the build {verb} {built}, but the model {verb} {own}; give the model that was compiled")
 
 
-def _is_classifier(node: Node) -> bool:
+def is_classifier(node: Node) -> bool:
     """[classes] or [batch, classes], apart from axes of length 1."""
     return is_float(node) and sum(size > 1 for size in shape_of(node)[1:] or shape_of(node)) == 1
 
 
-def _labels(source: Any, count: int, classifiers: Sequence[Node]) -> np.ndarray:
+def labels_for(source: Any, count: int, classifiers: Sequence[Node]) -> np.ndarray:
     """A row for each sample."""
     if not classifiers:
         raise InputError("--labels needs an output with one score per class, and this model has none")

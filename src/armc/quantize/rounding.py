@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.symbol import aten
+from armc.measure.patches import patches_of
 
 _MAX_COLUMNS = 1024  # wider layers are cut into blocks that do not compensate for one another
 _PANEL = 32
@@ -46,10 +47,7 @@ class Layer:
     def sample(self, node: Node, batch: Tensor, share: float, generator: torch.Generator) -> Tensor:
         """Some of what the weights multiply, for `add`. `share` is the part of all samples that this batch is."""
         wanted = math.ceil(max(4 * self.width, min(48 * self.width, 2048)) * share)
-        if node.target is aten.conv2d.default:
-            patches = _patches(node, batch.flatten(0, 1), self.weight.shape[2:])
-        else:
-            patches = batch.reshape(-1, self.columns)[:, None, None]
+        patches = patches_of(node, batch)
         total = math.prod(patches.shape[:3])
         chosen = torch.randint(total, (wanted,), generator=generator) if total > 2 * wanted else torch.arange(total)
         rows = patches[torch.unravel_index(chosen, patches.shape[:3])].reshape(len(chosen), self.groups, -1)
@@ -169,12 +167,3 @@ def _round_in_turn(exact: Tensor, upper: Tensor, kept: Tensor | None) -> Tensor:
             whole[:, here] = value if kept is None else value.mul_(kept[:, here])
             errors[:, here] = exact[:, here] - value
     return whole
-
-
-def _patches(node: Any, images: Tensor, kernel: Sequence[int]) -> Tensor:
-    """[batch, height, width, channels, kernel height, kernel width], without a copy per patch."""
-    stride, pad, dilation = node.args[3:6]
-    windows = F.pad(images, (pad[1], pad[1], pad[0], pad[0])) if any(pad) else images
-    for axis in (0, 1):
-        windows = windows.unfold(2 + axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])
-    return windows[..., :: dilation[0], :: dilation[1]].movedim(1, 3)

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from armc.artifacts.containers import container_named
 from armc.artifacts.manifest import Manifest, Quantization, TensorSpec
 from armc.artifacts.tensors import describe_values
+from armc.report.compression import compression_report
 from armc.report.layout import ModulePath, figure, number, plain, section, size, some, whole, wrapped
 
 _BAR_WIDTH = 8
@@ -34,6 +35,7 @@ def build_report(manifest: Manifest, layers: bool = False) -> Group:
         section("Stream", [whole(), wrapped()], _stream_rows(manifest)),
         section("Precision", [whole(), wrapped()], _precision_rows(manifest.quantization)),
         _errors(manifest),
+        compression_report(manifest.compression),
         section("Notes", [wrapped(style="yellow")], ([note] for note in manifest.notes)),
     )
 
