@@ -69,6 +69,13 @@ def test_the_export_follows_the_module(home):
     torch.testing.assert_close([exported(x).clone() for x in calls], [module(x) for x in calls])
 
 
+def test_a_layer_with_state_may_have_any_name():
+    module, x = torch.nn.Sequential(), torch.zeros(4)
+    module.add_module('7" screen\\', make(*KEPT["buffer"]))
+    exported = from_module(module, x).program.module()
+    torch.testing.assert_close([exported(x) for _ in range(3)], [module(x) for _ in range(3)])
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_other_state_is_refused_by_name(name):
     with pytest.raises(InputError, match=f"state between calls in {name}.*register_buffer"):

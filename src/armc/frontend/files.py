@@ -43,6 +43,11 @@ def keeps_state(attribute: str) -> InputError:
     )
 
 
+def plain_name(name: str) -> str:
+    """Torch pastes the names of layers and tensors into Python source. What is left of this one can spell no code."""
+    return re.sub(r"[^\w\-+/:. ]", lambda match: f"_{ord(match[0]):x}_", name)
+
+
 def require_file(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")

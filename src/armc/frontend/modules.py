@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from armc.errors import InputError, Origin, Refusal, UnsupportedError
-from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count
+from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count, plain_name
 from armc.frontend.state import Call, check_kept, consecutive_outputs, move_to_buffers, probe
 
 
@@ -60,7 +60,13 @@ def export_module(original: nn.Module, call: Call) -> ExportedProgram:
 def export(module: nn.Module, call: Call) -> ExportedProgram:
     # A failed export prints its partial graph. Separate copies keep one tensor given twice from becoming one input.
     with contextlib.redirect_stderr(io.StringIO()):
-        return torch.export.export(module, *pytree.tree_map_only(torch.Tensor, torch.clone, call), strict=False)
+        program = torch.export.export(module, *pytree.tree_map_only(torch.Tensor, torch.clone, call), strict=False)
+    for spec in program.graph_signature.input_specs:
+        spec.target = spec.target and plain_name(spec.target)
+    for tensors in (program.state_dict, program.constants):
+        for name in [name for name in tensors if plain_name(name) != name]:
+            tensors[plain_name(name)] = tensors.pop(name)
+    return program
 
 
 class _NodeLimit(TorchFunctionMode):

@@ -9,7 +9,6 @@ import io
 import pathlib
 import pickle
 import pickletools
-import re
 import sys
 import types
 import zipfile
@@ -22,7 +21,7 @@ from torch import nn
 from torch._weights_only_unpickler import _get_allowed_globals
 
 from armc.errors import InputError
-from armc.frontend.files import TRUST, check_integrity, could_run_code, is_zip, records
+from armc.frontend.files import TRUST, check_integrity, could_run_code, is_zip, plain_name, records
 
 _LAYER_PACKAGES = (
     *("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.layers.", "timm.models."),
@@ -33,7 +32,6 @@ _ACTIVATIONS = {
     *("relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh"),
 }
 _TORCH_FUNCTIONS = object()
-_PLAIN_NAME = re.compile(r"[\w\-+/: ]+")
 
 
 def _torch_activation(owner: object, name: str) -> Any:
@@ -106,17 +104,14 @@ def load_pickle(
 
 
 def _admit_names(layer: nn.Module, label: str) -> None:
-    """Torch pastes the names of layers and tensors into Python source, so it gets only names that can spell no code.
-
-    It lists them through nn.Module's methods and three dictionaries. Neither may be the file's own objects.
-    """
+    """Only plain ones. Torch lists them through nn.Module's methods and three dictionaries, none the file's own."""
     attributes = vars(layer)
     names = list(attributes)
     for registry in ("_modules", "_parameters", "_buffers"):
         attributes[registry] = dict(attributes.get(registry, {}))
         names += attributes[registry]
     for name in names:
-        if type(name) is not str or not _PLAIN_NAME.fullmatch(name):
+        if type(name) is not str or "." in name or plain_name(name) != name:
             raise could_run_code(label, f"the name {name!r}")
         if name in attributes and inspect.isfunction(getattr(nn.Module, name, None)):
             raise could_run_code(label, f"its own {name} method")

@@ -6,7 +6,7 @@ import operator
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from armc.frontend.files import keeps_state
+from armc.frontend.files import keeps_state, plain_name
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 _DEPTH = 4  # of the objects and containers that are searched below a layer
@@ -80,13 +80,15 @@ def consecutive_outputs(module: Callable[..., Any], call: Call) -> list[Any]:
 def check_kept(program: ExportedProgram, call: Call, expected: list[Any], eager: nn.Module, memory: Memory) -> None:
     """Refuse an export that parts from `eager`, whose consecutive outputs were `expected`, in those or in a buffer."""
     exported = program.module(check_guards=False)
-    saved = {name: buffer.clone() for name, buffer in exported.named_buffers() if name in memory.changed}
+    buffers = dict(exported.named_buffers())
+    saved = {name: buffers[plain_name(name)].clone() for name in memory.changed if plain_name(name) in buffers}
     if not all(map(_is_close, consecutive_outputs(exported, call), expected, strict=True)):
         raise keeps_state(memory.culprit)
     for name, value in saved.items():
-        if not _is_close(exported.get_buffer(name), operator.attrgetter(name)(eager)):
+        buffer = exported.get_buffer(plain_name(name))
+        if not _is_close(buffer, operator.attrgetter(name)(eager)):
             raise keeps_state(name)
-        exported.get_buffer(name).copy_(value)  # the program shares this tensor
+        buffer.copy_(value)  # the program shares this tensor
 
 
 def _is_close(ours: Any, theirs: Any) -> bool:
@@ -109,7 +111,7 @@ def _run(module: Callable[..., Any], call: Call, variant: int) -> list[Any]:
         return pytree.tree_map_only(Tensor, torch.clone, pytree.tree_leaves(module(*args, **kwargs)))
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in old | new if old.get(name) != new.get(name)]
 
 
@@ -119,7 +121,8 @@ def _joined(path: str, name: str) -> str:
 
 def _places(module: nn.Module) -> dict[str, Any]:
     """A fingerprint of everything that the layers and their code can reach, by name."""
-    bookkeeping, values = vars(nn.Module()), {}
+    bookkeeping = vars(nn.Module())
+    values: dict[str, Any] = {}
     for path, layer in module.named_modules():
         attributes = {name: value for name, value in vars(layer).items() if name not in bookkeeping}
         attributes |= dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))

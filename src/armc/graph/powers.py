@@ -104,10 +104,10 @@ def squares_of(node: Any, depth: int = _DEPTH) -> Squares | None:
         is_steep = bool((values >= 0).all() and values[-1] > 2 * values[-2])
         return Squares((Term(node.args[0], then(formula, SQUARE_ROOT)),)) if is_steep else None
     pieces = [squares_of(x, depth - 1) for x in node.args] if _adds_like_tensors(node) else _summands(node, depth)
-    found = [piece for piece in pieces if piece]
-    terms = tuple(term for piece in found for term in piece.terms)
-    is_whole = len(found) == len(pieces) and 0 < len(terms) <= _MOST_TERMS
-    return Squares(terms, sum(piece.offset for piece in found)) if is_whole else None
+    known = [piece for piece in pieces if piece]
+    terms = tuple(term for piece in known for term in piece.terms)
+    is_whole = len(known) == len(pieces) and 0 < len(terms) <= _MOST_TERMS
+    return Squares(terms, sum(piece.offset for piece in known)) if is_whole else None
 
 
 def _adds_like_tensors(node: Any) -> bool:

@@ -24,6 +24,7 @@ from armc.transforms.editing import layer_under, replace_node, values_of
 
 _FILTER = Encoding(torch.int8, 1 / 127)
 _QUIET = 2**-12  # of the largest sum; 16 bits leave what is below it only a few steps
+_QUIET_MAGNITUDE = 2**-7  # below it, rounding a filter bank like any other layer lets the loud bands leak in
 _FEW = 0.005
 _LOWEST = 2**-30  # of the largest sum; below it the parts themselves are under one step
 _WIDEST_FACTOR = 64  # the ratio of the largest to the smallest, up to which 16 bits are precise enough
@@ -31,13 +32,13 @@ _MOST_GAIN = 16
 _NEIGHBOURS = 9  # a band may get as loud as the loudest of these
 
 
-def _matters(formula: Formula, values: Tensor, largest: float) -> Tensor:
+def _matters(formula: Formula, values: Tensor, largest: float, quiet: float = _QUIET) -> Tensor:
     """Whether doubling a value moves the function by a fair share of what doubling any other does."""
 
     def effect(x: Tensor) -> Tensor:
         return (lookup(2 * x.double(), formula) - lookup(x.double(), formula)).abs().nan_to_num(0, 0, 0)
 
-    return effect(values) > effect(largest * torch.logspace(math.log10(_QUIET), 0, 25)).max() / 256
+    return effect(values) > effect(largest * torch.logspace(math.log10(quiet), 0, 25)).max() * math.sqrt(quiet) / 4
 
 
 def _is_wide(site: Site, values: Tensor) -> bool:
@@ -47,8 +48,11 @@ def _is_wide(site: Site, values: Tensor) -> bool:
     terms = site.squares.terms if site.squares else ()
     if len(terms) == 2 and not any(term.formula for term in terms):  # a complex magnitude, whatever the samples were
         return bool(_matters(site.formula, torch.tensor(largest * _QUIET), largest))
-    quiet = values[values < largest * _QUIET]
-    return bool(_matters(site.formula, quiet, largest).sum() > _FEW * values.numel())
+    is_filter_bank = (
+        not site.squares and site.total is not site.terms and any(name == "log" for name, _ in site.formula)
+    )
+    quiet = _QUIET_MAGNITUDE if is_filter_bank else _QUIET
+    return bool(_matters(site.formula, values[values < largest * quiet], largest, quiet).sum() > _FEW * values.numel())
 
 
 def _moved(x: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -171,7 +175,7 @@ def _in_integers(total: WideSum, parts: list[Tensor], formula: Formula) -> Tenso
 @transforms(needs=("real data", "free weights", "no training"))
 def amplify_quiet_bands(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """a filter bank, then its power -> a gain for each band in the bank's weights, undone in the 32-bit sum"""
-    sources = {}
+    sources: dict[Node, list[tuple[Any, int]]] = {}
     for node in graph.find_nodes(op="call_function", target=wide_lookup):
         found = [layer_under(part) for part in node.args[0]]
         if None not in found and len({each[1] for each in found if each}) == 1:
