@@ -121,6 +121,8 @@ stages:
     - decompose-rms-norm
     - decompose-group-norm
     - decompose-batch-norm
+    # sampling
+    - grid-sample-to-matrices
     # slicing
     - hoist-slices
     # spectral

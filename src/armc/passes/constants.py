@@ -53,9 +53,12 @@ def fold_constants(node: Any) -> Any:
         return torch.zeros(shape_of(node))
     if not all(map(is_constant, node.all_input_nodes)):
         return None
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    # Attention and recurrent layers are tagged as random for a dropout that is usually off, so the generator decides.
+    seed = torch.get_rng_state()
+    result = node.target(*arguments(node), **_keywords(node))
+    if "generator" in node.kwargs or not torch.equal(seed, torch.get_rng_state()):
         raise CannotLowerError(_RANDOM)
-    return node.target(*arguments(node), **_keywords(node))
+    return result
 
 
 @rewrites("aten")
