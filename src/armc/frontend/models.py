@@ -1,4 +1,4 @@
-"""A model in any of its forms, as one exported program with an example input."""
+"""A model in any of its forms, as one exported program or network with an example input."""
 
 import contextlib
 import dataclasses
@@ -20,17 +20,20 @@ from torch.utils import _pytree as pytree
 
 from armc.errors import InputError
 from armc.frontend import archives, files, programs, sources, torchscript
+from armc.frontend.ao import converted, prepared
+from armc.frontend.foreign import formats
 from armc.frontend.images import ImageOptions
 from armc.frontend.modules import cpu_float32, export_module
 from armc.frontend.pickles import load_pickle
 from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.frontend.state import Call
+from armc.graph.network import Network
 
 
 @dataclass(frozen=True)
 class Model:
-    program: ExportedProgram  # static shapes, eval mode, float32, on the CPU
+    program: ExportedProgram | Network  # static shapes, eval mode, float32, on the CPU
     example: tuple[torch.Tensor, ...]  # one per tensor input, in placeholder order
     example_is_real: bool  # False if made from shapes alone
     input_names: list[str]
@@ -61,12 +64,12 @@ def load_model(
             found = sources.from_source(script, path, name, has_weights=weights is not None)
             users_code = users_code or script
         elif source == "-":
-            found = _read_stdin(trust, users_code)
+            found = _read_stdin(shapes, trust, users_code)
         else:
             path = Path(source)
-            found = _read_file(path, trust, users_code)
+            found = _read_file(path, shapes, trust, users_code)
         if weights:
-            if isinstance(found.model, ExportedProgram):
+            if not isinstance(found.model, nn.Module):
                 raise InputError(f"{source} is an exported program, which has its own weights. Leave out --weights.")
             found.notes += sources.load_weights(found.model, weights, trust, users_code)
         model = _finish(found, shapes)
@@ -99,23 +102,23 @@ def _running_users_code() -> Iterator[None]:
         sys.path, sys.argv = search_path, arguments
 
 
-def _read_stdin(trust: bool, code: types.ModuleType | None) -> Found:
+def _read_stdin(shapes: Sequence[Shape], trust: bool, code: types.ModuleType | None) -> Found:
     if sys.stdin.isatty():
         raise InputError("'-' reads the model from stdin, which is a terminal. Pipe a model file in, or name one.")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "stdin")
         path.write_bytes(sys.stdin.buffer.read(files.MAX_MODEL_BYTES + 1))
         try:
-            return _read_file(path, trust, code)
+            return _read_file(path, shapes, trust, code)
         except InputError as error:
             raise InputError(str(error).replace(str(path), "stdin")) from error
 
 
-def _read_file(path: Path, trust: bool, code: types.ModuleType | None) -> Found:
+def _read_file(path: Path, shapes: Sequence[Shape], trust: bool, code: types.ModuleType | None) -> Found:
     """Tell the formats apart by content: people call every one of them `.pt`."""
     files.require_file(path)
     files.check_model_size(path, path.stat().st_size)
-    remedy = "It is damaged, or not a file from torch.export.save, torch.save or torch.jit.save."
+    remedy = "It is damaged, or not ONNX, TFLite or a file from torch.export.save, torch.save or torch.jit.save."
     with files.blame_input(f"Cannot read {path}", remedy):
         if sources.is_safetensors(path):
             raise sources.needs_architecture(path)
@@ -127,23 +130,31 @@ def _read_file(path: Path, trust: bool, code: types.ModuleType | None) -> Found:
                 return Found(archives.load_archive(path, trust, code))
             if torchscript.is_torchscript(names):
                 return torchscript.load_torchscript(path, trust)
+        elif name := formats.format_of(path):
+            return formats.read_as(name, path, shapes)
         remedy = "Add --trust if you trust whoever made it, or --code FILE.py if those classes are your own."
         return sources.from_checkpoint(load_pickle(path, trust=trust, code=code, remedy=remedy), path)
 
 
 def _finish(found: Found, shapes: Sequence[Shape], kwargs: Mapping[str, Any] | None = None) -> Model:
+    if isinstance(found.model, Network):
+        names = [port.name for port in found.model.inputs]
+        return Model(found.model, found.example, found.example_is_real, names, found.notes, [], found.image)
     notes, call = list(found.notes), _as_call(found.example, kwargs)
     if isinstance(found.model, ExportedProgram):
-        program, example, is_real = programs.normalize(found.model, shapes, None if shapes else call, notes)
+        program = prepared.with_q_dq_pairs(found.model)
+        program, example, is_real = programs.normalize(program, shapes, None if shapes else call, notes)
     else:
         module = found.model.module if isinstance(found.model, nn.DataParallel) else found.model
         module = getattr(module, "_orig_mod", module)  # the module inside torch.compile's wrapper
         call, is_real = _choose_call(found, call, shapes, notes)
+        if converted.is_converted(module):
+            return _finish(dataclasses.replace(converted.record(module, call), image=found.image, notes=notes), ())
         if any(p.is_floating_point() and p.dtype != torch.float32 for p in module.parameters()):
             notes.append("The model was converted to float32.")
         if isinstance(module, torch.jit.ScriptModule):
             module = torchscript.unscript(module, call)
-        program = export_module(module, call)
+        program = prepared.with_q_dq_pairs(export_module(prepared.with_fixed_scales(module), call))
         program, example, is_usable = programs.normalize(program, (), None, notes)
         is_real = is_real and is_usable
     names = [name for name, value in programs.user_inputs(program).items() if isinstance(value, torch.Tensor)]

@@ -17,6 +17,7 @@ from armc.errors import InputError
 from armc.frontend.files import blame_input, check_model_size, require_file
 from armc.frontend.images import ImageOptions
 from armc.frontend.pickles import import_optional, load_pickle
+from armc.graph.network import Network
 
 _CHECKPOINT_KEYS = ("ema", "model", "module", "net", "network")
 _STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "weights", *_CHECKPOINT_KEYS)
@@ -26,7 +27,7 @@ _STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "weights", *_CHE
 class Found:
     """A model, and what its source says about its inputs."""
 
-    model: nn.Module | ExportedProgram
+    model: nn.Module | ExportedProgram | Network
     example: Any = None
     example_is_real: bool = True
     shapes: list[tuple[int, ...]] = field(default_factory=list)
