@@ -137,6 +137,20 @@ def test_a_class_index_in_a_float_output_comes_back_whole(classes):
     assert decibels(ours[..., 0], floats[..., 0]) > 20
 
 
+def test_a_label_from_a_table_of_floats_comes_back_whole():
+    labels = 7.0 * torch.randperm(10)
+    model = Net(lambda self, x: torch.cat([labels[self.body(x).argmax(-1)], self.body(x)[0]]), body=mlp(16, 10))
+    _, ours, floats = compare(model, torch.randn(256, 1, 16))
+    assert (ours[:, 0] == floats[:, 0]).float().mean() > 0.9
+
+
+def test_a_peak_that_the_model_looks_for_is_not_clipped():
+    model = Net(lambda self, x: self.filter(x).abs().amax(-1), filter=nn.Conv1d(1, 4, 3))
+    x = torch.randn(64, 1, 1, 20000)
+    x[..., 100] = 6 + 6 * torch.rand(64, 1, 1)
+    assert decibels(*compare(model, x, 32, profile="disable: [widen-tensors]")[1:]) > 22
+
+
 def test_tokens_that_the_samples_lack_are_not_clipped():
     model, tokens = nn.Sequential(nn.Embedding(200, 8), mlp(8, 4)), torch.randint(150, (256, 1, 4))
     model[0].weight.data[150:] *= 3

@@ -77,6 +77,16 @@ def test_made_up_samples_earn_no_figure():
     assert (manifest.errors[0].sqnr, manifest.quantization.held_out) == (None, 0)
 
 
+def test_two_held_out_numbers_earn_no_figure():
+    manifest = compiled(mlp(16, 1), torch.randn(10, 1, 16)).manifest
+    assert manifest.errors[0].sqnr is None and "Too few samples" in manifest.notes[0]
+
+
+def test_features_that_never_vary_are_named():
+    x = torch.randn(32, 1, 6) * torch.tensor([1, 1, 1, 0, 0, 0])
+    assert "Input input[:, 3:6] is the same" in compiled(mlp(6, 4), x).manifest.notes[0]
+
+
 def test_a_repeated_sample_is_not_held_out_from_itself():
     quantization = compiled(mlp(16, 4), torch.randn(16, 1, 16).repeat(4, 1, 1)).manifest.quantization
     assert (quantization.samples, quantization.held_out) == (12, 4)

@@ -50,6 +50,11 @@ def test_a_state_that_drifts_is_not_reported_as_good():
     assert reached < 15 and build.manifest.errors[0].sqnr == pytest.approx(reached, abs=3)
 
 
+def test_a_run_that_ends_before_the_state_settles_earns_a_note():
+    notes = compiled(remembering(UPDATES["leaky"]), 1 + torch.randn(40, 1, 4) / 10).manifest.notes
+    assert any("memory still grows" in note for note in notes)
+
+
 def test_a_passed_state_is_judged_as_it_is_fed_back():
     def forward(self, x, position):
         position = position + 0.01 * self.speed(x)

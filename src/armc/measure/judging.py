@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.network import Network
-from armc.graph.symbol import outputs_of
+from armc.graph.symbol import inputs_of, is_float, outputs_of, shape_of
 from armc.measure.calibration import FEWEST_SAMPLES, Calibration, closed_loop
-from armc.measure.parts import logits_of
+from armc.measure.parts import logits_of, place_of
 from armc.measure.score import Moments, OutputScore, Scorer, usable
 from armc.measure.threads import in_order
+
+_FEW_FEATURES = 32  # more may well have some that are always zero, as the corners of a picture are
 
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Answers = tuple[int, Sequence[Tensor], Sequence[Tensor]]  # a sample's index, float's results, and the build's
@@ -21,7 +24,7 @@ Answers = tuple[int, Sequence[Tensor], Sequence[Tensor]]  # a sample's index, fl
 @dataclass(frozen=True)
 class Verdict:
     outputs: list[OutputScore]
-    held_out: int  # without any, the scores say nothing about other data
+    supported: list[bool]  # for each output, whether its score says anything about other data
     notes: list[str]  # on the samples
 
     @property
@@ -53,7 +56,8 @@ def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdic
         f"The float model gives NaN or infinity in {name} on some samples, which do not count." for name in undefined
     ]
     held_out = len(judged) if calibration.held_out else 0
-    return Verdict(outputs, held_out, [*notes, *_doubts(network, calibration, outputs)])
+    supported = [_is_supported(node, held_out) for node in nodes[: len(outputs)]]
+    return Verdict(outputs, supported, [*notes, *_doubts(network, calibration, outputs)])
 
 
 def answers(network: Network, calibration: Calibration, candidate: Step, wanted: Sequence[int]) -> Iterator[Answers]:
@@ -70,6 +74,32 @@ def answers(network: Network, calibration: Calibration, candidate: Step, wanted:
             yield index, network.reference(calibration.inputs(index)), actual
 
 
+def _is_supported(output: Node, held_out: int) -> bool:
+    return held_out * math.prod(shape_of(output)) >= FEWEST_SAMPLES
+
+
+def _constant_inputs(network: Network, calibration: Calibration) -> Iterator[str]:
+    for place, (port, node) in enumerate(zip(network.inputs, inputs_of(network.graph), strict=False)):
+        where = ""
+        if place not in calibration.constant_inputs:
+            if not is_float(node) or math.prod(shape_of(node)) > _FEW_FEATURES:
+                continue
+            values = torch.stack([calibration.inputs(index)[place] for index in calibration.fitted])
+            if not (is_constant := (values == values[0]).all(0)).any():
+                continue
+            where = place_of(is_constant)
+        yield f"Input {port.name}{where} is the same in all samples, so other values of it may be clipped."
+
+
+def _growing_states(network: Network, calibration: Calibration) -> Iterator[str]:
+    for state in network.states:
+        values = calibration.carried.get(state.input, ())
+        if len(values) > FEWEST_SAMPLES and values[0].is_floating_point():
+            peaks = torch.stack([x.abs().max() for x in values]).cummax(0).values
+            if peaks[-1] > 1.1 * peaks[3 * len(peaks) // 4] > 1.1**2 * peaks[len(peaks) // 2]:
+                yield f"{state.name} still grows when the samples end, so it may be clipped. Give a longer run."
+
+
 def _is_always_certain(node: Node, signal: Moments) -> bool:
     """Whether these are probabilities that are, on all samples together, less undecided than one of a half."""
     undecided = signal.samples * (signal.mean * (1 - signal.mean) - signal.variance)
@@ -84,9 +114,11 @@ def _doubts(network: Network, calibration: Calibration, outputs: Sequence[Output
         found = "The samples are all the same" if count == 1 else f"There are only {count} different samples"
         yield f"{found}, so other data may be clipped and the error was not measured. Give at least {FEWEST_SAMPLES}."
         return
-    for place, port in enumerate(network.inputs):
-        if place in calibration.constant_inputs:
-            yield f"Input {port.name} is the same in all samples, so other values of it may be clipped."
+    yield from _constant_inputs(network, calibration)
+    yield from _growing_states(network, calibration)
+    for output, node in zip(outputs, outputs_of(network.graph), strict=False):
+        if not _is_supported(node, len(calibration.judged(network.graph))):
+            yield f"Too few samples were held out to measure the error of {output.name}. Give at least 32."
     for output, node, signal in zip(outputs, outputs_of(network.graph), calibration.signals, strict=False):
         if _is_always_certain(node, signal):
             yield f"No sample is a close call for {output.name}, so on close calls its error may be much larger."

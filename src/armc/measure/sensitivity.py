@@ -25,6 +25,7 @@ _PROBED_ELEMENTS = 1 << 24
 
 # From a node, the values of all nodes so far and the node's gradient, to whatever is wanted of them.
 type Recorder[Record] = Callable[[Node, dict[Node, Tensor], Tensor], Record]
+type Rounder = Callable[[Tensor], Tensor]
 
 
 def probe[Record](
@@ -83,13 +84,11 @@ def _forward(
 
 
 class Sensitivity:
-    """`roundings` give the errors of the tensors that get rounded. `trials` are errors of a node's constants."""
+    """`roundings` give a tensor's errors in each encoding that is tried. `trials` are errors of a node's constants."""
 
-    def __init__(
-        self, roundings: Mapping[Node, Callable[[Tensor], Tensor]], trials: dict[Node, dict[Node, Tensor]]
-    ) -> None:
+    def __init__(self, roundings: Mapping[Node, Sequence[Rounder]], trials: dict[Node, dict[Node, Tensor]]) -> None:
         self.roundings, self.trials = roundings, trials
-        self.noise: dict[Node, float] = defaultdict(float)  # from storing a tensor in its encoding
+        self.noises = {node: torch.zeros(len(each), dtype=torch.float64) for node, each in roundings.items()}
         self.trial_noise: dict[Node, float] = defaultdict(float)
         self.gain: dict[Node, Tensor] = {}  # per channel of a layer, for independent errors of variance 1
 
@@ -97,13 +96,13 @@ class Sensitivity:
         """On samples that were not fitted to, as far as they go, so that clipping and overfitting show."""
         samples = calibration.probed(graph) if self.roundings else []
         for node, records in probe(graph, calibration, samples, objective, self.roundings, self._record).items():
-            for noise, trial_noise, gain in records:
-                self.noise[node] += noise
+            for noises, trial_noise, gain in records:
+                self.noises[node] += noises
                 self.trial_noise[node] += trial_noise
                 if gain is not None:
                     self.gain[node] = self.gain.get(node, 0) + gain
 
-    def _record(self, node: Any, values: dict[Node, Tensor], gradient: Tensor) -> tuple[float, float, Tensor | None]:
+    def _record(self, node: Any, values: dict[Node, Tensor], gradient: Tensor) -> tuple[Tensor, float, Tensor | None]:
         x = values[node]
         axis = 1 + channel_axis(node) if node.target in WEIGHTED else 2 if x.dim() == 5 else x.dim() - 1
         others = [dim for dim in range(1, x.dim()) if dim != axis]
@@ -113,7 +112,7 @@ class Sensitivity:
             effect = errors.mul_(gradient).sum(others) if others else errors.mul_(gradient)
             return effect.where(effect.abs() < HUGE**0.25, 0).double().square().sum().item()
 
-        own = noise(self.roundings[node](x))
+        own = torch.tensor([noise(errors_of(x)) for errors_of in self.roundings[node]], dtype=torch.float64)
         if node not in self.trials:
             return own, 0.0, None
         if node.target not in WEIGHTED:

@@ -38,11 +38,11 @@ class Attempt:
     @property
     def errors(self) -> list[OutputError]:
         """Without figures that the samples cannot support."""
-        if not self.verdict.held_out:
-            return [OutputError(name=output.name, sqnr=None) for output in self.verdict.outputs]
         return [
             OutputError(name=output.name, sqnr=_rounded(output.worst_sqnr), matches=_rounded(output.worst_matches))
-            for output in self.verdict.outputs
+            if is_supported
+            else OutputError(name=output.name, sqnr=None)
+            for output, is_supported in zip(self.verdict.outputs, self.verdict.supported, strict=True)
         ]
 
 
@@ -56,7 +56,7 @@ def fit(division: Division, is_real: bool, settings: Settings, backend: Backend)
     else:
         attempt = _judged(division, [lower_piece(piece, None, piece.tally, backend) for piece in division.pieces])
     if not is_real:
-        return replace(attempt, verdict=replace(attempt.verdict, held_out=0))
+        return replace(attempt, verdict=replace(attempt.verdict, supported=[False] * len(attempt.verdict.outputs)))
     return replace(attempt, notes=(*attempt.verdict.notes, *attempt.notes))
 
 

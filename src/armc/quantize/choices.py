@@ -13,7 +13,6 @@ from armc.quantize.encodings import encodings
 from armc.quantize.groups import Group
 from armc.quantize.policy import Policy, Widening
 from armc.quantize.precision import Groups, Widener
-from armc.quantize.ranges import gives_whole_numbers
 from armc.quantize.statistics import Statistics
 from armc.quantize.weights import Allocation, Rounded
 from armc.quantize.widths import fixed_widths, is_inside_a_norm
@@ -40,7 +39,7 @@ class Choices:
 
 def choose(statistics: Statistics, policy: Policy, hardware: Hardware) -> Choices:
     fixed = {
-        group: True for group, narrow in statistics.narrow.items() if gives_whole_numbers(group) and narrow.step > 1
+        group: True for group, narrow in statistics.narrow.items() if group.gives_whole_numbers and narrow.step > 1
     }
     fixed |= fixed_widths(statistics.graph, statistics.group_of, policy, hardware)
     first = frozenset(group for group in statistics.groups if fixed.get(group, is_inside_a_norm(group)))

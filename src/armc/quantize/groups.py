@@ -32,6 +32,7 @@ class Group:
     sources: list[Node] = field(default_factory=list)  # where rounding happens
     leaves: list[Node] = field(default_factory=list)  # what is read from outside, which sets the range
     pinned: Encoding | None = None  # from `meta["fixed_encoding"]`
+    gives_whole_numbers: bool = False  # in a part of an output, such as a class index beside its score
     name: str = ""  # the layer where it begins, and its number there
 
     @property

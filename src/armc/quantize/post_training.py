@@ -73,9 +73,11 @@ def _affected(statistics: Statistics, choices: Choices) -> dict[str, list[Node]]
 
 def _shares(statistics: Statistics, choices: Choices) -> dict[str, float]:
     noise: dict[str, float] = defaultdict(float)
-    for node, group in statistics.group_of.items():
-        rounding = 0 if group in choices.wide else statistics.sensitivity.noise[node]
-        noise[origin_of(node).layer] += choices.weights.noise.get(node, 0) + rounding
+    for node, part in choices.weights.noise.items():
+        noise[origin_of(node).layer] += part
+    for group in (group for group in statistics.groups if group not in choices.wide):
+        for node in group.sources:
+            noise[origin_of(node).layer] += statistics.sensitivity.noises[node].min().item()
     return {layer: part / (sum(noise.values()) or 1) for layer, part in noise.items()}
 
 

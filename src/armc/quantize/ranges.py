@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from armc.graph.formulas import formula_of, lookup
 from armc.graph.primitives import EXTREMES, has
-from armc.graph.symbol import aten, dtype_of, is_constant, is_float, shape_of
+from armc.graph.symbol import aten, is_constant, shape_of
 from armc.quantize.groups import Group, is_ceiling, shared_inputs
 from armc.quantize.histograms import Histogram, is_near
 from armc.tosa.ir import Encoding
@@ -131,19 +131,11 @@ def _errors(histogram: Histogram, reader: Any, lows: Tensor, highs: Tensor) -> T
     return errors / ((counts * exact**2).sum() / counts.sum() + 1e-30) if half > 0 else errors * 0
 
 
-def gives_whole_numbers(group: Group) -> bool:
-    """Whether an output holds integers as floats, such as a class index beside its score."""
-    casts = [node for node in group.sources if node.target is aten._to_copy.default and node not in group.gains]
-    return group.is_output and any(
-        not is_float(x) and dtype_of(x) is not torch.bool for node in casts for x in node.all_input_nodes
-    )
-
-
 def group_encoding(group: Group, bounds: Range, wide: bool, headroom: float = 1.0) -> Encoding:
     """With a power of two for a scale, whole numbers come back exactly."""
     encoding = encoding_for(bounds, wide, headroom)
     return (
-        replace(encoding, scale=2.0 ** math.ceil(math.log2(encoding.step))) if gives_whole_numbers(group) else encoding
+        replace(encoding, scale=2.0 ** math.ceil(math.log2(encoding.step))) if group.gives_whole_numbers else encoding
     )
 
 

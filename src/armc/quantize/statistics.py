@@ -1,6 +1,5 @@
 """The measurements that the choices of post-training quantization rest on."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,9 @@ from armc.quantize.ranges import clipped_range, constant_encoding, group_encodin
 from armc.quantize.rounding import Layer
 from armc.quantize.saturation import mark_far_values, pushed, pushed_constants, reserve_codes
 from armc.tosa.ir import Encoding
+
+_MUCH = 1.1
+_CLEARLY_LESS = 0.6
 
 
 @dataclass(frozen=True)
@@ -53,22 +55,40 @@ def gather(graph: Graph, calibration: Calibration, policy: Policy) -> Statistics
         seen = _Observations(graph, calibration, groups, users)
         for group in groups:
             reserve_codes(group, seen.histograms)
-    best_range = clipped_range if policy.clips else observed_range
-    narrow = {
-        group: group.pinned or group_encoding(group, best_range(group, seen.histograms), False) for group in groups
+    for group in groups:
+        group.gives_whole_numbers = not seen.whole.isdisjoint(group.sources)
+    candidates = {group: _narrow_encodings(group, seen.histograms, policy.clips) for group in groups}
+    roundings = {
+        node: [partial(_rounding_errors, node, group.member_encoding(node, each)) for each in candidates[group]]
+        for group in groups
+        for node in group.sources
     }
-
-    rounded = {node: group.member_encoding(node, narrow[group]) for group in groups for node in group.sources}
-    constant_trials = {node: errors for node in rounded if (errors := _constant_errors(node, group_of))}
-    trials = constant_trials | _weight_trials(seen.layers, policy.compensates)
-    sensitivity = Sensitivity({node: partial(_rounding_errors, node, each) for node, each in rounded.items()}, trials)
+    constant_trials = {node: errors for node in roundings if (errors := _constant_errors(node, group_of))}
+    sensitivity = Sensitivity(roundings, constant_trials | _weight_trials(seen.layers, policy.compensates))
     sensitivity.measure(graph, calibration, seen.objective)
-    noise = {group: math.fsum(sensitivity.noise[node] for node in group.sources) for group in groups}
+    narrow, noise = {}, {}
+    for group in groups:
+        noises = sum((sensitivity.noises[node] for node in group.sources), torch.zeros(len(candidates[group])))
+        # Clipping does harm where the largest values matter most, as ahead of a maximum.
+        best = -1 if noises[-1] < _CLEARLY_LESS * noises[0] else 0
+        narrow[group], noise[group] = candidates[group][best], noises[best].item()
     for node in constant_trials:  # a constant has the width of the tensor that it meets
         noise[group_of[next((x for x in node.all_input_nodes if x in group_of), node)]] += sensitivity.trial_noise[node]
     return Statistics(
         graph, calibration, group_of, seen.histograms, seen.layers, seen.objective, narrow, noise, sensitivity
     )
+
+
+def _narrow_encodings(group: Group, histograms: dict[Node, Histogram], clips: bool) -> list[Encoding]:
+    """The one with the least error in the tensor itself, and, if that cuts off much, one that holds the extremes."""
+    if group.pinned:
+        return [group.pinned]
+    low, high = observed_range(group, histograms)
+    ranges = [clipped_range(group, histograms) if clips else (low, high)]
+    whole = min(low, ranges[0][0]), max(high, ranges[0][1])
+    if whole[1] - whole[0] > _MUCH * (ranges[0][1] - ranges[0][0]):
+        ranges.append(whole)
+    return [group_encoding(group, bounds, wide=False) for bounds in ranges]
 
 
 def _rounding_errors(node: Node, encoding: Encoding, x: Tensor) -> Tensor:
@@ -100,14 +120,23 @@ class _Observations:
     """One pass over the fitted samples. Its memory does not depend on their number."""
 
     def __init__(
-        self, graph: Graph, calibration: Calibration, groups: Iterable[Group], users: Iterable[list[Node]]
+        self, graph: Graph, calibration: Calibration, groups: Sequence[Group], users: Iterable[list[Node]]
     ) -> None:
         self.graph, self.calibration = graph, calibration
         self.leaves = {leaf for group in groups for leaf in group.leaves if not is_constant(leaf)}
         self.layers = [Layer(nodes) for nodes in users]
         self.layer_of = {node: layer for layer in self.layers for node in layer.nodes}
         self.histograms: dict[Node, Histogram] = {}
+        self._whole_so_far = {
+            node for group in groups if group.is_output for node in group.sources if node not in group.gains
+        }
+        self._nonzero: set[Node] = set()
         self.objective = objective_from(graph, calibration, self._results())
+
+    @property
+    def whole(self) -> set[Node]:
+        """The sources of outputs that gave only whole numbers."""
+        return self._whole_so_far & self._nonzero
 
     def _results(self) -> Iterator[Results]:
         for samples, is_unusual in ((self.calibration.ordinary, False), (self.calibration.unusual, True)):
@@ -128,6 +157,10 @@ class _Observations:
         def observe(node: Node, batch: Tensor) -> Tensor:
             if (replacement := pushed(node, batch)) is not None:
                 batch = replacement
+            if node in self._whole_so_far and batch.frac().any():
+                self._whole_so_far.discard(node)
+            elif node in self._whole_so_far and batch.any():
+                self._nonzero.add(node)
             if node in self.leaves:
                 histograms[node] = Histogram.of(node, batch)
             for user in (user for user in node.users if user in self.layer_of):
