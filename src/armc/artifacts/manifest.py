@@ -96,6 +96,7 @@ class Estimate(BaseModel):
 class Layer(BaseModel):
     module: str
     cycles: int
+    bound: int | None = None  # the fewest cycles that the MAC array, the output stage and the weights' memory allow
     mac_use: float  # the share of the MAC array that does useful work
     sram: int  # bytes live while the layer runs
     weight_bytes: int

@@ -11,7 +11,7 @@ from armc.backends.backend import Backend
 from armc.backends.ethos_u.search import Goal
 from armc.graph.network import Port
 from armc.graph.symbol import inputs_of, origin_of, outputs_of
-from armc.pipeline import budgets, checks, describe
+from armc.pipeline import budgets, checks, cliffs, describe
 from armc.pipeline.division import Division
 from armc.pipeline.fit import Attempt
 from armc.pipeline.partition import undivided
@@ -41,11 +41,13 @@ def assemble(division: Division, attempt: Attempt, history: History, settings: S
         tally.add(compilation.variant.tally)
         shares = piece.quantized.noise_shares if piece.quantized else {}
         shares = {layer: share / len(chosen) for layer, share in shares.items()}
-        manifest.layers += describe.layers(compilation, settings.target, shares)
+        layers = describe.layers(compilation, settings.target, shares)
+        manifest.layers += cliffs.with_bounds(layers, piece.piece.network.graph, settings.target)
     manifest.passes = describe.passes(tally)
     manifest.notes = list(
         dict.fromkeys([*history.notes, *attempt.notes, *(note for each in chosen for note in each.notes)])
     )
+    manifest.notes += cliffs.notes(chosen, [piece.piece.network.graph for piece in attempt.pieces], settings.target)
     graphs = [each.tosa.content for each in chosen]
     if not settings.target.family:
         return package(manifest, graphs[0], None)

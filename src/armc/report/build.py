@@ -116,6 +116,7 @@ def _layers(manifest: Manifest) -> Group:
             ModulePath(layer.module or "(top)"),
             f"{layer.cycles:,}",
             "━" * round(_BAR_WIDTH * layer.cycles / longest),
+            "-" if layer.bound is None else f"{layer.bound:,}",
             f"{layer.mac_use:.0%}",
             size(layer.sram),
             size(layer.weight_bytes) if layer.weight_bytes else "-",
@@ -124,7 +125,7 @@ def _layers(manifest: Manifest) -> Group:
         ]
         for layer in manifest.layers
     ]
-    figures = [number(header) for header in ("MAC", "SRAM", "weights", "bits", "error")]
+    figures = [number(header) for header in ("bound", "MAC", "SRAM", "weights", "bits", "error")]
     return section("Layers", [wrapped("module", "cyan"), number("cycles"), whole(style="green"), *figures], rows)
 
 
