@@ -7,7 +7,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from armc.errors import InputError
-from armc.frontend.data import ImageOptions, load_labels, samples_from
+from armc.frontend.data import ImageOptions, notes_on, samples_from
 
 IMAGE = [((1, 3, 4, 5), torch.float32)], ["x"]
 PAIR = [((1, 2), torch.float32), ((1, 2), torch.int64)], ["x", "mask"]
@@ -168,6 +168,37 @@ def test_labels(tmp_path):
 def test_labels_may_have_a_spreadsheets_heading(tmp_path):
     (tmp_path / "labels.csv").write_bytes(b'\xef\xbb\xbf"Label"\r\n"2"\r\n"0"\r\n')
     assert load_labels(tmp_path / "labels.csv", 2).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class_id\n2\n0\n1",
+        'file,label\r\n"a, 9.png",2\r\n"a, 10.png",0\r\nb.png,1\r\n',
+        "id;class;name\n0;2;cat\n1;0;dog\n2;1;hen",
+        "1.wav 2\n2.wav 0\n3.wav 1\n",
+    ],
+)
+def test_labels_may_be_a_column_of_a_table(text, tmp_path):
+    (tmp_path / "truth.csv").write_text(text)
+    assert load_labels(tmp_path / "truth.csv", 3).tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("file,label\n10.png,0\n2.png,1", "another order"), ("a,b\n0,1\n1,0", "2 columns")]
+)
+def test_a_table_of_labels_that_could_be_misread_is_refused(text, message, tmp_path):
+    (tmp_path / "truth.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_labels(tmp_path / "truth.csv", 2)
+
+
+def test_pictures_and_sounds_in_other_formats_are_noted(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(4, np.float32))
+    for name in ("b.HEIC", "c.heic", "d.mp3", "e.txt"):
+        (tmp_path / name).touch()
+    notes = notes_on(samples_from(tmp_path, [((4,), torch.float32)], ["x"]))
+    assert [note.split(" files")[0] for note in notes] == ["Skipped 2 .heic", "Skipped 1 .mp3"]
 
 
 def test_an_additive_mask_may_hold_minus_infinity():

@@ -4,16 +4,19 @@ import shutil
 import struct
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 
 from armc.errors import InputError
 from armc.frontend.files import blame_input, check_integrity, is_zip
 from armc.frontend.pickles import load_pickle
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".pt", ".pth"}
+LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
 
 
 def read_arrays(path: Path) -> Any:
@@ -28,6 +31,17 @@ def read_arrays(path: Path) -> Any:
         check_integrity(path)
         with zipfile.ZipFile(file) as archive:
             return {e.filename.removesuffix(".npy"): _map_entry(archive, e, file) for e in archive.infolist()}
+
+
+def named_arrays(data: Any, name: str = "") -> list[tuple[str, np.ndarray]]:
+    """The arrays in a nest, each under its dictionary keys joined as torch.export joins them."""
+    if isinstance(data, Mapping):
+        return [leaf for key, value in data.items() for leaf in named_arrays(value, f"{name}_{key}".lstrip("_"))]
+    if isinstance(data, list | tuple):
+        return [leaf for i, value in enumerate(data) for leaf in named_arrays(value, name and f"{name}_{i}")]
+    if isinstance(data, torch.Tensor):
+        return [(name, (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))]
+    return [(name, np.asarray(data))] if isinstance(data, np.ndarray | np.number | int | float) else []
 
 
 def _map_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, file: IO[bytes]) -> np.ndarray:

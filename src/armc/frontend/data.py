@@ -4,9 +4,10 @@ import bisect
 import functools
 import itertools
 import math
+import mimetypes
 import os
-import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from armc.config_files import read_text
 from armc.errors import InputError
-from armc.frontend.arrays import ARRAY_SUFFIXES, read_arrays
-from armc.frontend.files import blame_input, require_file
+from armc.frontend.arrays import ARRAY_SUFFIXES, LABEL_NAMES, named_arrays, read_arrays
+from armc.frontend.files import blame_input, natural_order, require_file
 from armc.frontend.images import IMAGE_SUFFIXES, ImageOptions, channel_axis, normalize, read_image
+from armc.frontend.labels import load_labels as load_labels
 from armc.frontend.sounds import SOUND_SUFFIXES, Recording, Windows, common_rate, to_pcm
 
 Sample = tuple[torch.Tensor, ...]
 Like = Sequence[tuple[tuple[int, ...], torch.dtype]]
-_LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
+_MEDIA_TYPES = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
 _KINDS = {
     **dict.fromkeys(ARRAY_SUFFIXES, "array files"),
     **dict.fromkeys(IMAGE_SUFFIXES, "pictures"),
@@ -56,26 +57,9 @@ def sample_rate_of(samples: Sequence[Sample] | None) -> int | None:
     return samples.rate if isinstance(samples, LazySamples) else None
 
 
-def load_labels(data: Any, count: int) -> np.ndarray:
-    """`count` class indices, from a file or a sequence."""
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    source = path or "The argument labels"
-    with blame_input(f"Cannot read labels from {path or 'the argument'}", "Give one class index per sample."):
-        if path:
-            require_file(path)
-        if path and path.suffix.lower() in (".txt", ".csv"):
-            words = read_text(path).replace(",", " ").replace('"', " ").split()
-            data = words[1:] if words and words[0].lower() in _LABEL_NAMES else words
-        elif path:
-            found = _named_arrays(read_arrays(path))
-            data = [array for name, array in found if name.lower() in _LABEL_NAMES] or [a for _, a in found]
-        labels = np.array(data, float).squeeze()
-    labels = np.atleast_1d(labels)
-    if labels.shape != (count,):
-        raise InputError(f"{source} holds labels of shape {list(labels.shape)}. Give {count}, one index per sample.")
-    if not (np.isfinite(labels) & (labels >= 0) & (labels == labels.round())).all():
-        raise InputError(f"{source} holds labels that are not class indices. Give whole numbers from 0 up.")
-    return labels.astype(np.int64)
+def notes_on(samples: Sequence[Sample] | None) -> list[str]:
+    """What the user should know about how they were read."""
+    return samples.notes if isinstance(samples, LazySamples) else []
 
 
 class LazySamples(Sequence[Sample]):
@@ -83,6 +67,7 @@ class LazySamples(Sequence[Sample]):
         self._indices = range(count)
         self._read = read
         self.rate = rate
+        self.notes: list[str] = []
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -146,14 +131,22 @@ class _Input:
 
 
 def _from_path(path: Path, inputs: list[_Input], sample_rate: int | None) -> Sequence[Sample]:
-    if path.is_dir():
-        found = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-        files = sorted((file for file in found if file.is_file()), key=_natural_order)
-        files = [file for file in files if file.suffix.lower() in _KINDS]
-        files = [file for file in files if file.stem.lower() not in _LABEL_NAMES]
-    else:
+    if not path.is_dir():
         require_file(path)
-        files = [path]
+        return _from_files(path, [path], inputs, sample_rate)
+    found = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+    files = sorted(
+        (file for file in found if file.is_file() and file.stem.lower() not in LABEL_NAMES), key=natural_order
+    )
+    samples = _from_files(path, [file for file in files if file.suffix.lower() in _KINDS], inputs, sample_rate)
+    media = (file for file in files if (_MEDIA_TYPES.guess_file_type(file)[0] or "").startswith(("image/", "audio/")))
+    skipped = Counter(file.suffix.lower() for file in media if file.suffix.lower() not in _KINDS)
+    for suffix, count in skipped.items():
+        samples.notes.append(f"Skipped {count} {suffix} files in {path}; convert them to .png or .wav to use them.")
+    return samples
+
+
+def _from_files(path: Path, files: list[Path], inputs: list[_Input], sample_rate: int | None) -> LazySamples:
     kinds = sorted({_KINDS.get(file.suffix.lower(), "array files") for file in files}, reverse=True)
     if not files:
         raise InputError(f"{path} holds no samples. Put .npz, .npy, .pt, .wav or .flac files or pictures in it.")
@@ -170,11 +163,7 @@ def _from_path(path: Path, inputs: list[_Input], sample_rate: int | None) -> Seq
     return _chain(len(files), lambda index: _from_object(read_arrays(files[index]), inputs, str(files[index])))
 
 
-def _natural_order(path: Path) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
-
-
-def _from_sounds(files: list[Path], only: _Input, sample_rate: int | None) -> Sequence[Sample]:
+def _from_sounds(files: list[Path], only: _Input, sample_rate: int | None) -> LazySamples:
     if only.dtype not in (torch.float32, torch.int16):
         raise InputError(f"Sound fills a float32 or int16 input, but {only.name} is {only.dtype}. Give an .npz.")
     recordings = [Recording.open(file) for file in files]
@@ -189,7 +178,7 @@ def _from_sounds(files: list[Path], only: _Input, sample_rate: int | None) -> Se
     return LazySamples(len(samples), samples.__getitem__, rate)
 
 
-def _from_pictures(files: list[Path], only: _Input) -> Sequence[Sample]:
+def _from_pictures(files: list[Path], only: _Input) -> LazySamples:
     batch = only.shape[0] if len(only.shape) == 4 else 1
     if len(files) % batch:
         raise InputError(f"The model takes {batch} pictures at a time, but there are {len(files)}. Give a multiple.")
@@ -216,7 +205,7 @@ def _from_object(data: Any, inputs: list[_Input], source: str) -> Sequence[Sampl
 
 def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sample]:
     with blame_input(f"{source} is not made of plain arrays"):
-        arrays = _assign(_named_arrays(data), [each.name for each in inputs], source)
+        arrays = _assign(named_arrays(data), [each.name for each in inputs], source)
     stacks = [(each, each.stack(array, source)) for each, array in zip(inputs, arrays, strict=True)]
     counts = [len(stack) for _, stack in stacks]
     if len(set(counts)) > 1:
@@ -224,17 +213,6 @@ def _from_stacks(data: Any, inputs: list[_Input], source: str) -> Sequence[Sampl
     return LazySamples(
         counts[0], lambda i: tuple(each.tensor(stack[i], f"{source} (sample {i})") for each, stack in stacks)
     )
-
-
-def _named_arrays(data: Any, name: str = "") -> list[tuple[str, np.ndarray]]:
-    """The arrays in a nest, each under its dictionary keys joined as torch.export joins them."""
-    if isinstance(data, Mapping):
-        return [leaf for key, value in data.items() for leaf in _named_arrays(value, f"{name}_{key}".lstrip("_"))]
-    if isinstance(data, list | tuple):
-        return [leaf for i, value in enumerate(data) for leaf in _named_arrays(value, name and f"{name}_{i}")]
-    if isinstance(data, torch.Tensor):
-        return [(name, (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))]
-    return [(name, np.asarray(data))] if isinstance(data, np.ndarray | np.number | int | float) else []
 
 
 def _assign(found: list[tuple[str, np.ndarray]], names: list[str], source: str) -> list[np.ndarray]:
@@ -248,7 +226,7 @@ def _assign(found: list[tuple[str, np.ndarray]], names: list[str], source: str) 
         return [found[index][1] for index in named.values()]
     # Data sets give labels after the inputs, or under a name of their own.
     rest = keys[len(names) :]
-    only_labels_remain = all(key in _LABEL_NAMES for key in rest) or rest == [""]
+    only_labels_remain = all(key in LABEL_NAMES for key in rest) or rest == [""]
     if len(keys) >= len(names) and only_labels_remain and all(position == i for position, i in named.items()):
         return [array for _, array in found[: len(names)]]
     listing = f" ({', '.join(keys[:8])})" if any(keys) else ""
@@ -258,7 +236,7 @@ def _assign(found: list[tuple[str, np.ndarray]], names: list[str], source: str) 
     )
 
 
-def _chain(count: int, open_part: Callable[[int], Sequence[Sample]]) -> Sequence[Sample]:
+def _chain(count: int, open_part: Callable[[int], Sequence[Sample]]) -> LazySamples:
     """Parts end to end, with one open at a time."""
     part = functools.lru_cache(maxsize=1)(open_part)
     starts = [0, *itertools.accumulate(len(part(index)) for index in range(count))]

@@ -18,14 +18,16 @@ TRUST = "Add --trust if you trust whoever made it."
 
 
 @contextmanager
-def blame_input(problem: str, remedy: str = "") -> Iterator[None]:
+def blame_input(
+    problem: str, remedy: str = "", kinds: tuple[type[BaseException], ...] = (Exception, SystemExit)
+) -> Iterator[None]:
     """Report any failure inside as bad input: parsers and the user's own code raise every kind of exception."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except ArmcError:
         raise
-    except (Exception, SystemExit) as error:
+    except kinds as error:
         lines = [line for line in str(error).splitlines() if line.strip()] or [""]
         line = lines[-1] if "TorchScript" in lines[0] else lines[0]
         cause = re.split(r"\.(?: |$)", line.strip())[0][:300]
@@ -46,6 +48,10 @@ def keeps_state(attribute: str) -> InputError:
 def plain_name(name: str) -> str:
     """Torch pastes the names of layers and tensors into Python source. What is left of this one can spell no code."""
     return re.sub(r"[^\w\-+/:. ]", lambda match: f"_{ord(match[0]):x}_", name)
+
+
+def natural_order(path: Path | str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
 def require_file(path: Path) -> None:

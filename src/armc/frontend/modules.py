@@ -44,7 +44,7 @@ def export_module(original: nn.Module, call: Call) -> ExportedProgram:
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     shapes = ", ".join(f"{list(t.shape)} {str(t.dtype).removeprefix('torch.')}" for t in tensors) or "no input"
     remedy = "Give one --input-shape per input, with :int64 after it for indices."
-    with blame_input(f"The model does not run on {shapes}", remedy), _step_limit(module):
+    with blame_input(f"The model does not run on {shapes}", remedy), _blame_code(), _step_limit(module):
         memory = probe(module, call, _NodeLimit())
         initial = copy_for_inference(original) if memory.changed or memory.is_state else module
         move_to_buffers(module, initial, memory)
@@ -55,6 +55,13 @@ def export_module(original: nn.Module, call: Call) -> ExportedProgram:
         if expected is not None:
             check_kept(program, call, expected, initial, memory)
     return program
+
+
+def _blame_code() -> contextlib.AbstractContextManager[None]:
+    """For the errors that no other input would cure."""
+    return blame_input(
+        "The model's code fails", "Correct it in the model's source.", (AttributeError, NameError, ImportError)
+    )
 
 
 def export(module: nn.Module, call: Call) -> ExportedProgram:
