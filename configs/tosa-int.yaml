@@ -18,6 +18,8 @@ add:
     - scale-features
     - fold-strided-slices
     - fold-channel-shuffles
+    - merge-layers
+    - move-layers-to-fewer-positions
     - remove-dead-channels
     - negate-steep-channels
     - keep-dynamic-range
