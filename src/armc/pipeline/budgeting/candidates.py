@@ -8,6 +8,7 @@ import numpy as np
 
 from armc.artifacts.build import Build
 from armc.artifacts.compression import Figures, Recipe
+from armc.artifacts.manifest import Manifest
 from armc.backends.backend import Backend
 from armc.errors import InputError
 from armc.graph.network import Network
@@ -107,6 +108,12 @@ class Candidate:
         return min((matches for matches in found if matches is not None), default=None)
 
     @property
+    def is_measured(self) -> bool:
+        """Whether each output varies on the samples. Any damage to one that does not would go unseen."""
+        outputs = self.attempt.verdict.outputs
+        return all(output.worst_sqnr is not None or output.worst_matches is not None for output in outputs)
+
+    @property
     def accuracy(self) -> tuple[float, float]:
         """For ranking."""
         return self.sqnr, self.matches or 0
@@ -132,20 +139,24 @@ class Candidate:
 
     def figures(self) -> Figures:
         """Top-1 is only given where the user has said that the outputs are classes."""
-        sram, flash, cycles = map(int, self.used)
-        quantization, settings = self.build.manifest.quantization, self.job.settings
-        assert quantization is not None
-        figures = Figures(
-            sram=sram,
-            flash=flash,
-            cycles=cycles,
-            sqnr=round(self.sqnr, 1) if np.isfinite(self.sqnr) else None,
-            matches=self.matches,
-            weight_bits=quantization.weight_bits,
-            wide_tensors=len(quantization.wide_tensors),
-        )
+        settings = self.job.settings
+        figures = figures_of(self.build.manifest, settings)
         if (settings.labels is not None or settings.max_top1_drop is not None) and (classes := self.classes):
             figures.classified = classes.count
             figures.agreement = classes.agreement
             figures.top1, figures.float_top1 = classes.top1, classes.float_top1
         return figures
+
+
+def figures_of(manifest: Manifest, settings: Settings) -> Figures:
+    sram, flash, cycles = budgets.used(settings, manifest)
+    quantization = manifest.quantization
+    return Figures(
+        sram=sram,
+        flash=flash,
+        cycles=cycles,
+        sqnr=min((error.sqnr for error in manifest.errors if error.sqnr is not None), default=None),
+        matches=min((error.matches for error in manifest.errors if error.matches is not None), default=None),
+        weight_bits=quantization.weight_bits if quantization else None,
+        wide_tensors=len(quantization.wide_tensors) if quantization else 0,
+    )

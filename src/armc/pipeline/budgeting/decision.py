@@ -87,10 +87,10 @@ def _checked(usual: Candidate, advice: str = "") -> Build:
 def _fitted(workshop: Workshop, usual: Candidate | None) -> Build:
     job, exact = workshop.job, workshop.exact
     missed = budgets.missed(job.settings, (exact if usual is None or usual.fits else usual).build.manifest)
-    if exact.sqnr == math.inf and exact.matches is None:
+    if not exact.is_measured:
         if usual and usual.fits:
             return _checked(usual)
-        raise BudgetError("\n".join([*missed, "The samples give no varied outputs, so no loss can be measured."]))
+        raise BudgetError("\n".join([*missed, "An output is the same on all samples, so no loss can be measured."]))
     floor = floor_for(job, exact)
     search = Search(workshop, floor.sqnr)
     best = search.most_accurate(floor)
@@ -126,7 +126,7 @@ def _cheapest(workshop: Workshop, usual: Candidate) -> Build:
     job, settings = workshop.job, workshop.job.settings
     floor, worth = floor_for(job, usual), WORTH[settings.optimize]
     search = Search(workshop, floor.safe_sqnr)
-    if floor.shortfall(usual) or (usual.sqnr == math.inf and usual.matches is None):
+    if floor.shortfall(usual) or not usual.is_measured:
         return _checked(usual)
     if settings.min_sqnr is not None:
         planner = search.planner_from(usual)

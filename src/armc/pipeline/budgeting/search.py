@@ -17,6 +17,7 @@ from armc.pipeline.budgeting.candidates import Candidate
 from armc.pipeline.budgeting.floor import Floor
 from armc.pipeline.budgeting.workshop import Workshop
 from armc.pipeline.routes import hardware_of
+from armc.quantize.policy import prune_weights
 from armc.quantize.weights import FLASH_WORTH
 from armc.transforms.compression.costs import CostModel
 from armc.transforms.compression.cut import Cut
@@ -45,7 +46,7 @@ class Search:
     def _noises(self) -> dict[Cut, float]:
         workshop, settings = self.workshop, self.settings
         cuts = list(workshop.anatomy.cuts())
-        if settings.target.family != "u85":
+        if prune_weights.name not in settings.profile.entries():
             cuts = [cut for cut in cuts if cut.kind != "sparse"]
         if settings.profile.quantization.precision:  # its patterns must go on matching
             cuts = [cut for cut in cuts if cut.kind != "block"]

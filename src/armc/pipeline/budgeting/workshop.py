@@ -16,7 +16,9 @@ from armc.pipeline.assembly import assemble
 from armc.pipeline.budgeting.candidates import Candidate, Job
 from armc.pipeline.fit import attempt_with
 from armc.pipeline.pieces import prepare
+from armc.pipeline.profile import Profile
 from armc.pipeline.rewriting import rewrite
+from armc.quantize.policy import prune_weights
 from armc.transforms.compression.anatomy import Anatomy
 from armc.transforms.compression.cut import Cut
 from armc.transforms.compression.recovery import recover
@@ -35,6 +37,12 @@ def obstacle(job: Job) -> str | None:
     if job.division.pieces[0].route.own:
         return "this model is already quantized: give the float one"
     return None
+
+
+def _dense(profile: Profile) -> Profile:
+    """The cuts have made layers sparse where that pays, so the quantizer spends its allowance on other things."""
+    entries = [entry for entry in profile.stages["quantize"] if entry.name != prune_weights.name]
+    return replace(profile, stages=profile.stages | {"quantize": entries})
 
 
 class Workshop:
@@ -65,6 +73,7 @@ class Workshop:
         job, number = self.job, len(self.made) + 1
         settings = replace(
             job.settings,
+            profile=job.settings.profile if recipe.quantization_sqnr is None else _dense(job.settings.profile),
             qat_steps=recipe.quantized_steps,
             progress=lambda step: job.settings.progress(f"Candidate {number}: {step}"),
         )
