@@ -7,7 +7,7 @@ import numpy as np
 
 from armc.artifacts import c_text
 from armc.artifacts.manifest import Manifest, Picture, TensorSpec
-from armc.artifacts.tensors import byte_count, model_shape
+from armc.artifacts.tensors import byte_count, encoding_of, model_shape
 
 _C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "float32": "float", "float64": "double"}
 
@@ -82,7 +82,7 @@ def tensor(name: str, spec: TensorSpec) -> str:
     names = {"tensor": name, "TENSOR": name.upper(), "type": c_type(spec), "LIMIT": spec.dtype.upper()}
     names["index"] = _index(spec, model_shape(spec))
     if spec.per_feature:
-        scales, zero_points = np.broadcast_arrays(np.array(spec.scale, float), np.array(spec.zero_point, float))
+        scales, zero_points = encoding_of(spec)
         facts["FEATURES"] = f"{scales.size}u"
         for label, values in (("scales", scales), ("zero_points", zero_points)):
             declaration = f"static const double {name}_{label}[{name.upper()}_FEATURES]"

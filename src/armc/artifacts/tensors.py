@@ -30,6 +30,12 @@ def model_shape(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(spec.shape[axis] for axis in np.argsort(spec.permutation))
 
 
+def encoding_of(spec: TensorSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The scales and zero points of a quantized tensor, in float64 and of one shape."""
+    scale, zero_point = np.broadcast_arrays(np.array(spec.scale, float), np.array(spec.zero_point or 0, float))
+    return scale, zero_point
+
+
 def encode(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """Quantized values saturate. Integers that are stored as they are must fit."""
     x = np.asarray(x)
@@ -50,16 +56,18 @@ def encode(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
 @np.errstate(over="ignore")
 def _steps(x: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """In the precision of the C helpers. Only a picture's zero points have a fraction, which counts in the rounding."""
-    whole = np.floor(np.array(spec.zero_point or 0, np.float64))
-    if spec.per_feature:
-        return np.rint(x.astype(np.float64) / spec.scale + (spec.zero_point - whole)) + whole
-    return np.rint(x.astype(np.float32) / np.float32(spec.scale)).astype(np.float64) + whole
+    scale, zero_point = encoding_of(spec)
+    if not spec.per_feature:
+        return np.rint(x.astype(np.float32) / scale.astype(np.float32)).astype(np.float64) + zero_point
+    whole = np.floor(zero_point)
+    return np.rint(x.astype(np.float64) / scale + (zero_point - whole)) + whole
 
 
 def through_port[Spec: TensorSpec](spec: Spec, gain: ArrayLike, offset: ArrayLike) -> Spec:
     """Given the spec of `(x - offset) / gain`, the spec of `x`. Both broadcast against the model's own tensor."""
-    scale = np.asarray(gain).astype(np.float64) * spec.scale
-    scale, zero_point = np.broadcast_arrays(scale, spec.zero_point - np.asarray(offset).astype(np.float64) / scale)
+    scale, zero_point = encoding_of(spec)
+    scale = scale * np.asarray(gain)
+    scale, zero_point = np.broadcast_arrays(scale, zero_point - np.asarray(offset) / scale)
     # Gains and offsets come in float32, so this much of a fraction is their rounding.
     is_whole = np.allclose(zero_point, zero_point.round(), rtol=2**-21, atol=1e-4)
     if is_whole:

@@ -85,7 +85,7 @@ def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
         pad = _own_padding(user) if user.target is aten.conv2d.default and any(user.args[4]) else user
         if pad.target is not aten.constant_pad_nd.default or pad.args[2]:
             continue
-        amounts = pad.args[1]
+        amounts: Any = pad.args[1]
         if any(amount and varies[-1 - at // 2] for at, amount in enumerate(amounts)):
             continue
         if is_near:

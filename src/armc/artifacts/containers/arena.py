@@ -48,6 +48,9 @@ class Arena:
         if contents.cpu_parts or len(contents.programs) != 1:
             raise ArmcError("only a model that is one NPU partition can run in place")
         (partition,), (program,) = manifest.partitions, contents.programs
+        names = [spec.name for spec in (*manifest.inputs, *manifest.state)]
+        if len(set(names)) < len(names):
+            raise ArmcError(f"the names {names} do not tell the model's inputs and state apart")
         addresses = {spec.name: at.address for spec, at in zip(partition.inputs, program.inputs, strict=True)}
         inputs, free = [], align(program.scratch)
         for spec in (*manifest.inputs, *manifest.state):

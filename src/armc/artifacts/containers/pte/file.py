@@ -272,4 +272,6 @@ def _read_tensor(table: Table, root: Table, segments: list[bytes]) -> Tensor | N
     store = root.tables(ROOT.mutable_segments)[0] if is_state else root.table(ROOT.constant_segment)
     start = store.vector(1, "Q")[index]
     contents = segments[store.scalar(0, "I")][start : start + tensor.size]
+    if len(contents) < tensor.size:
+        raise ValueError("a tensor runs past the end of its segment")
     return replace(tensor, initial=contents) if is_state else replace(tensor, constant=contents)

@@ -14,6 +14,7 @@ from armc.artifacts.tensors import align
 from armc.backends.ethos_u.blob import BACKEND_ID, Blob
 from armc.errors import InputError
 
+_ADDRESS_SPACE = 1 << 32
 _VIEW = "executorch_prim::et_view.default"
 
 
@@ -29,17 +30,23 @@ class Interpreter:
     def __init__(self, method: Method, blobs: Sequence[Blob], npus: Sequence[Step]) -> None:
         self.program = program = method.program
         _refuse_unknown(method, blobs)
+        delegates = [call for call in program.calls if isinstance(call, DelegateCall)]
+        # Kernels bring their own constants, which would otherwise be copied for each sample.
+        views = [call for call in program.calls if isinstance(call, KernelCall) and call.operator == _VIEW]
+        shown = set(Program([], program.outputs, [*delegates, *views]).tensors)
+        held = [x for x in program.tensors if x.constant is None or x in shown]
         self.offsets, size = dict(method.offsets), align(method.planned)
-        for tensor in program.tensors:
+        for tensor in held:
             if tensor not in self.offsets:  # a constant, a view, or memory that the caller brings
                 self.offsets[tensor] = size
                 size += align(tensor.size)
+        if not 0 <= size <= _ADDRESS_SPACE or any(self.offsets[x] + x.size > size for x in held):
+            raise InputError("the memory plan of the .pte is damaged")
         self.memory = np.zeros((1, size), np.uint8)
-        for tensor in program.tensors:
+        for tensor in held:
             if contents := tensor.constant or tensor.initial:
                 self._bytes(self.memory, tensor)[:] = np.frombuffer(contents, np.uint8)
 
-        delegates = [call for call in program.calls if isinstance(call, DelegateCall)]
         self.delegates = dict(zip(map(id, delegates), map(_delegate, delegates, blobs, npus, strict=True), strict=True))
         inherited = self._inherited()
         self.has_state = bool(inherited)
@@ -89,9 +96,10 @@ class Interpreter:
                 yield _Instruction(list, _tensors(group[0].arguments[:1]), _tensors(group[0].arguments[-1:]))
             else:
                 reads, writes = _flow(group)
-                later = Program([], self.program.outputs, calls[done:]).tensors
-                needed = writes if has_aliases else [y for y in writes if y in later or y.initial is not None]
-                yield _kernels(group, [x for x in reads if x.constant is None], needed)
+                if not has_aliases:
+                    later = set(Program([], self.program.outputs, calls[done:]).tensors)
+                    writes = [y for y in writes if y in later or y.initial is not None]
+                yield _kernels(group, [x for x in reads if x.constant is None], writes)
 
 
 def _refuse_unknown(method: Method, blobs: Sequence[Blob]) -> None:

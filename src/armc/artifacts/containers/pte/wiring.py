@@ -19,7 +19,7 @@ from armc.artifacts.containers.pte.program import (
     tensors_in,
 )
 from armc.artifacts.manifest import Manifest, Partition, StateSpec, TensorSpec, next_state
-from armc.artifacts.tensors import model_shape
+from armc.artifacts.tensors import encoding_of, model_shape
 from armc.backends.ethos_u.blob import BACKEND_ID
 from armc.errors import ArmcError
 
@@ -187,7 +187,7 @@ def _qparams(stored: TensorSpec) -> tuple[Value, ...]:
 
 def _feature_terms(stored: TensorSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """x / scale + zero_point = (x - offset) / scale + remainder, in which float32 meets no large number of steps."""
-    scale, zero_point = np.array(stored.scale, np.float64), np.array(stored.zero_point, np.float64)
+    scale, zero_point = encoding_of(stored)
     offset = (-zero_point * scale).astype(np.float32)
     return offset, scale, offset / scale + zero_point
 
