@@ -1,6 +1,7 @@
 """The command streams compute what their TOSA does, with no help from the search."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,14 @@ import torch
 from armc.backends.ethos_u.forms import alternatives
 from armc.registry import Tally
 from armc.tosa.builder import Builder
+from armc.tosa.convolution import Convolution
+from armc.tosa.executor import Executor
 from armc.tosa.flatbuffer import serialize
 from armc.tosa.ir import INT32, Graph
 from armc.tosa.noise import Example
 
 from .streams import PROFILES, Setting, Subject, random_setting, random_subject
-from .vela_faults import FAULTS
+from .vela_faults import FAULTS, INT8
 
 LEFT_TO_THE_SEARCH = {"overwritten_rows"}
 
@@ -85,3 +88,18 @@ def test_int32_against_a_small_constant_on_the_u55(bench, build, truth):
     x = g.input(operand.shape, INT32)
     subject = Subject(Graph([x], [build(g, x)]), [Example([operand], [truth(operand)])])
     assert bench.judge(subject, Setting("ethos-u55", None, {}, 0)).kind == "right"
+
+
+@pytest.mark.parametrize("npu", ["ethos-u55", "ethos-u85"])
+def test_a_convolution_that_rounds_twice_agrees_with_the_reference_model(bench, harness, npu):
+    torch.manual_seed(0)
+    g = Builder()
+    x, sample = g.input((1, 8, 8, 16), INT8), torch.randint(-20, 20, (1, 8, 8, 16), dtype=torch.int8)
+    once = Convolution.exact(torch.randint(-2, 3, (16, 1, 1, 16)), x, INT8, 0.23)
+    graph = Graph([x], [once.build(g, x), replace(once, rounds_twice=True).build(g, x)])
+    single, double = expected = [
+        torch.tensor(y) for y in harness.reference.run(serialize(graph).content, [sample.numpy()])
+    ]
+    assert not torch.equal(single, double)
+    assert torch.equal(Executor(graph)(sample)[1].flatten(), double.flatten())
+    assert bench.judge(Subject(graph, [Example([sample], expected)]), Setting(npu, None, {}, 0)).kind == "right"

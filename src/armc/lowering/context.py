@@ -40,6 +40,7 @@ def lowers(*operators: Any) -> Callable[[Rule], Rule]:
 
 class Context(Builder):
     node: Node
+    rounds_twice = False  # after a convolution, so that a TFLite file gives the integers of its own kernels
 
     def __init__(self, float_dtype: torch.dtype) -> None:
         super().__init__()

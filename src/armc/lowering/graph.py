@@ -61,6 +61,7 @@ def _lower(
     graph: Graph, orders: list[tuple[int, ...]], pairs: Sequence[tuple[int, int]], dtype: torch.dtype
 ) -> Lowered:
     g, refusals = Context(dtype), []
+    g.rounds_twice = any(node.meta.get("rounds_twice") for node in inputs_of(graph))
     views: dict[Node, View] = {}
     given: dict[Node, View] = {}
     stranded: list[View] = []  # what only refused operators read must still meet the target's limits

@@ -80,6 +80,7 @@ def linear(g: Context, x: View, *_: View) -> View:
 @lowers(aten.conv2d.default)
 def conv2d(g: Context, x: View, _: View, __: View, stride: Any, pad: Any, dilation: Any, groups: int) -> View:
     layer = _layer(g, x, stride=tuple(stride), pad=(pad[0], pad[0], pad[-1], pad[-1]), dilation=tuple(dilation))
+    layer = replace(layer, rounds_twice=g.rounds_twice and x.value.dtype is torch.int8)
     if layer.is_pointwise:
         return pointwise(g, x, 1, layer, groups)
     return View(grouped(g, x.exactly(g, channels_last(4)), layer, groups), g.shape, channels_last(4))

@@ -92,7 +92,7 @@ class Builder:
             return x
         return self.emit("CLAMP", [x], x.shape, x.encoding, min_val=low, max_val=high)
 
-    def rescale(self, x: Value, factor: float | Tensor, encoding: Encoding) -> Value:
+    def rescale(self, x: Value, factor: float | Tensor, encoding: Encoding, rounds_twice: bool = False) -> Value:
         """`(x - zero point) * factor + zero point`, saturated. A tensor of factors runs along the last axis."""
         factors = torch.as_tensor(factor, dtype=torch.float64).reshape(-1)
         factors = factors[:1] if bool((factors == factors[0]).all()) else factors
@@ -108,6 +108,7 @@ class Builder:
             output_zp=scalar(encoding.zero_point, encoding.dtype),
             scale32=x.dtype is not INT48,
             per_channel=len(factors) > 1,
+            rounding_mode="DOUBLE_ROUND" if rounds_twice else "SINGLE_ROUND",
         )
 
     def requantize(self, x: Value, encoding: Encoding, gain: float = 1.0) -> Value:

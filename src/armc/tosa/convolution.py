@@ -29,6 +29,7 @@ class Convolution:
     pad: Padding = (0, 0, 0, 0)  # a negative amount crops
     dilation: Pair = (1, 1)
     depthwise: bool = False
+    rounds_twice: bool = False  # as TFLite's kernels do
 
     @staticmethod
     def exact(weight: Tensor, x: Value, encoding: Encoding, gain: float = 1.0, **geometry: object) -> Convolution:
@@ -51,7 +52,8 @@ class Convolution:
         depthwise, channels = value.op != "CONV2D", value.shape[3]
         filters = weight.data.flatten(2).permute(2, 0, 1)[..., None] if depthwise else weight.data
         parts = filters, bias.data.long().expand(channels), factors_of(rescale).expand(channels), rescale.encoding
-        return Convolution(*parts, value.attrs["stride"], value.attrs["pad"], value.attrs["dilation"], depthwise), x
+        geometry = value.attrs["stride"], value.attrs["pad"], value.attrs["dilation"], depthwise
+        return Convolution(*parts, *geometry, rescale.attrs.get("rounding_mode") == "DOUBLE_ROUND"), x
 
     @property
     def kernel(self) -> Pair:
@@ -101,4 +103,4 @@ class Convolution:
             dilation=dilation,
             acc_type=torch.float32 if total.is_floating_point else total,
         )
-        return value if self.factors is None else g.rescale(value, self.factors, self.encoding)
+        return value if self.factors is None else g.rescale(value, self.factors, self.encoding, self.rounds_twice)

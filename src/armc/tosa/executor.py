@@ -160,10 +160,12 @@ def _rescale(value: Value) -> Kernel:
     offset = (1 << (shift - 1)) - value.attrs["input_zp"].long() * multiplier
     zero_point = value.attrs["output_zp"].item()
     low, high = (limit - zero_point for limit in value.encoding.limits)
+    nudge = (shift > 31).long() << 30 if value.attrs.get("rounding_mode") == "DOUBLE_ROUND" else None
 
     def rescale(q: Tensor) -> Tensor:
         wide = q.to(torch.int64, copy=True).reshape(*q.shape or (1,))
-        torch.addcmul(offset, wide, multiplier, out=wide).bitwise_right_shift_(shift).clamp_(low, high)
+        start = offset if nudge is None else offset + nudge.where(wide >= value.attrs["input_zp"], -nudge)
+        torch.addcmul(start, wide, multiplier, out=wide).bitwise_right_shift_(shift).clamp_(low, high)
         return wide.to(value.dtype).add_(zero_point).reshape(q.shape)  # wraps twice, which cancels
 
     return rescale

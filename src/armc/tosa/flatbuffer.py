@@ -54,10 +54,10 @@ SIGNATURES = {
 _ALWAYS = {
     "local_bound": False,
     "nan_mode": ts.NanPropagationMode.PROPAGATE,
-    "rounding_mode": ts.RoundingMode.SINGLE_ROUND,
     "input_unsigned": False,
     "output_unsigned": False,
 }
+_DEFAULTS = {"round": False, "rounding_mode": "SINGLE_ROUND"}
 _DTYPES = {
     torch.bool: ts.DType.BOOL,
     torch.int8: ts.DType.INT8,
@@ -117,13 +117,13 @@ def serialize(graph: Graph) -> Serialized:
 def _attribute(value: Value, name: str) -> Any:
     if name in _ALWAYS:
         return _ALWAYS[name]
-    if name == "round":
-        return value.attrs.get(name, False)
-    attr = value.attrs[name]
+    attr = (_DEFAULTS | value.attrs)[name]
     if name in ("min_val", "max_val"):
         return list(torch.tensor([attr], dtype=value.dtype).numpy().tobytes())
     if name == "acc_type":
         return _DTYPES[attr]
+    if name == "rounding_mode":
+        return getattr(ts.RoundingMode, attr)
     return getattr(ts.ResizeMode, attr) if name == "mode" else attr
 
 
@@ -179,6 +179,8 @@ def _read_attribute(attributes: Table, number: int, key: str, value: Value) -> A
             return _TORCH_DTYPES[attributes.scalar(number, "I")]
         case "mode":
             return ts.ResizeMode(attributes.scalar(number, "I")).name
+        case "rounding_mode":
+            return ts.RoundingMode(attributes.scalar(number, "I")).name
         case "axis":
             return attributes.scalar(number, "i")
         case "scale32" | "per_channel" | "round":

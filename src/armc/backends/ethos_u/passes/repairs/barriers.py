@@ -46,7 +46,9 @@ def _keeps_windows(g: NpuRewriter, value: Value) -> bool:
             return is_native and not has_multiplier
         case "REDUCE_MAX":
             return is_one_image and value.attrs["axis"] == len(x.shape) - 2
-        case "MATMUL" | "RESIZE":
+        case "RESIZE":
+            return is_one_image
+        case "MATMUL":
             return g.target.family == "u85" and is_one_image
     return value.op in ELEMENTWISE
 
