@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from armc.errors import ArmcError, BudgetError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from armc.api import Build, check, compile, load, run, verify
+    from armc.api import Build, check, compile, explore, load, run, verify
     from armc.pipeline.quantizer import Quantizer
     from armc.qat import prepare_qat
 
@@ -20,6 +20,7 @@ __all__ = [
     "UnsupportedError",
     "check",
     "compile",
+    "explore",
     "load",
     "prepare_qat",
     "run",

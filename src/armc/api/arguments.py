@@ -4,16 +4,20 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from armc.errors import InputError
+from armc.frontend.images import ImageOptions
+from armc.pipeline.settings import Settings
 
 if TYPE_CHECKING:
     import torch
 
+    from armc.frontend.data import Sample
     from armc.frontend.models import Model
 
 type ModelSource = torch.nn.Module | torch.export.ExportedProgram | str | Path
@@ -58,6 +62,26 @@ def open_model(
     return load_model(
         os.fspath(model), input_shapes=shapes, weights=optional_path(weights), trust=trust, code=optional_path(code)
     )
+
+
+def open_samples(
+    loaded: Model,
+    calibration: Any,
+    image: Mapping[str, Any],
+    sample_rate: int | None,
+    settings: Settings,
+    is_io_chosen: bool,
+) -> tuple[Sequence[Sample] | None, Settings]:
+    """With the settings that follow from them."""
+    from armc.frontend.data import sample_rate_of, samples_from
+    from armc.pipeline.pictures import with_pictures
+
+    samples, pictures = None, replace(loaded.image or ImageOptions(), **image)
+    if calibration is not None:
+        like = [(tuple(tensor.shape), tensor.dtype) for tensor in loaded.example]
+        samples = samples_from(calibration, like, loaded.input_names, pictures, sample_rate)
+    settings = replace(settings, sample_rate=sample_rate_of(samples) or sample_rate)
+    return samples, with_pictures(settings, loaded, samples, pictures, is_io_chosen=is_io_chosen)
 
 
 def image_options(mean: Channels | None, std: Channels | None, resize: int | str | None) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +14,16 @@ from armc.api.arguments import (
     image_options,
     importing,
     open_model,
+    open_samples,
     optional_path,
     several,
 )
 from armc.api.delivery import Delivery, Io
+from armc.api.pages import page_of_build, require_page
 from armc.artifacts.build import Build
 from armc.artifacts.output import check_destinations, write_together
 from armc.backends.ethos_u.targets import Target, resolve_target
 from armc.errors import InputError, UnsupportedError
-from armc.frontend.images import ImageOptions
 from armc.frontend.units import parse_count, parse_size
 from armc.pipeline.profile import Profile, load_profile, saved_profile
 from armc.pipeline.settings import Settings
@@ -69,6 +69,7 @@ def compile(
     test_vectors: bool = False,
     package: str | Sequence[str] = (),
     save_profile: File | None = None,
+    html: File | None = None,
     dump: File | None = None,
     progress: Progress = lambda step: None,
 ) -> Build:
@@ -88,7 +89,7 @@ def compile(
     )
     settings = Settings(
         chosen,
-        _profile(profile, chosen),
+        profile_for(profile, chosen),
         container=delivery.container.name,
         io=choice("io", io or "native", Io),
         optimize=choice("optimize", optimize, Optimize),
@@ -105,27 +106,22 @@ def compile(
         dump=optional_path(dump),
         progress=progress,
     )
-    _refuse_conflicts(settings, calibration, header)
+    refuse_conflicts(settings, calibration, header)
     delivery.refuse_cpu_work(settings)
+    if html:
+        require_page(settings)
     image = image_options(mean, std, resize)
     sources = [
         Path(each) for each in (model, weights, code, board, vela_config, calibration, labels) if isinstance(each, File)
     ]
     sources += settings.profile.files
-    check_destinations([*delivery.destinations(), *([Path(save_profile)] if save_profile else [])], sources)
+    check_destinations([*delivery.destinations(), *map(Path, filter(None, (save_profile, html)))], sources)
 
     progress("Loading the model")
     with importing():
-        from armc.frontend.data import sample_rate_of, samples_from
-        from armc.pipeline.pictures import with_pictures
         from armc.pipeline.stages import compile_model
     loaded = open_model(model, example_inputs, example_kwargs, input_shapes, weights, trust, code)
-    samples, pictures = None, replace(loaded.image or ImageOptions(), **image)
-    if calibration is not None:
-        like = [(tuple(tensor.shape), tensor.dtype) for tensor in loaded.example]
-        samples = samples_from(calibration, like, loaded.input_names, pictures, sample_rate)
-    settings = replace(settings, sample_rate=sample_rate_of(samples) or sample_rate)
-    settings = with_pictures(settings, loaded, samples, pictures, is_io_chosen=io is not None)
+    samples, settings = open_samples(loaded, calibration, image, sample_rate, settings, is_io_chosen=io is not None)
     try:
         build = compile_model(loaded, samples, settings)
     except UnsupportedError as error:
@@ -137,6 +133,8 @@ def compile(
     if save_profile:
         folder = Path(save_profile).resolve().parent
         files[Path(save_profile)] = saved_profile(settings.profile, build.manifest, folder).encode()
+    if html:
+        files[Path(html)] = page_of_build(build.manifest, settings)
     write_together(files, [*sources, *loaded.files])
     return build
 
@@ -157,14 +155,14 @@ def check(
 ) -> None:
     """Raise `UnsupportedError`, with every operator and its reason, unless the target can run the whole model."""
     chosen = resolve_target(target, board=None if board is None else str(board))
-    settings = Settings(chosen, _profile(profile, chosen), progress=progress)
+    settings = Settings(chosen, profile_for(profile, chosen), progress=progress)
     progress("Loading the model")
     with importing():
         from armc.pipeline.stages import check_model
     check_model(open_model(model, example_inputs, example_kwargs, input_shapes, weights, trust, code), settings)
 
 
-def _refuse_conflicts(settings: Settings, calibration: Any, header: File | None) -> None:
+def refuse_conflicts(settings: Settings, calibration: Any, header: File | None) -> None:
     if settings.min_sqnr is not None and not math.isfinite(settings.min_sqnr):
         raise InputError("--min-sqnr takes a number of dB, such as 30")
     if settings.max_top1_drop is not None and not 0 <= settings.max_top1_drop <= 100:
@@ -182,5 +180,5 @@ def _refuse_conflicts(settings: Settings, calibration: Any, header: File | None)
         )
 
 
-def _profile(profile: File | None, target: Target) -> Profile:
+def profile_for(profile: File | None, target: Target) -> Profile:
     return load_profile(profile or target.default_profile, target.default_profile)

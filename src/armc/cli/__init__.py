@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from armc import __version__
-from armc.cli import builds, compiling, listings
+from armc.cli import builds, compiling, exploring, listings
 from armc.cli.streams import debugging, show_error
 from armc.errors import ArmcError, InputError
 
@@ -26,6 +26,7 @@ app = typer.Typer(
 )
 app.command()(compiling.compile)
 app.command()(compiling.check)
+app.command()(exploring.explore)
 app.command()(builds.run)
 app.command()(builds.verify)
 app.command()(builds.inspect)

@@ -22,12 +22,8 @@ def compile(
         str | None,
         text("--output -o", "FILE", "A .pte, .tflite or .c, a folder, or - for stdout. Default: MODEL's name."),
     ] = None,
-    container: Annotated[
-        str | None, text("--container", "KIND", "pte, tflite or c, if -o does not say. Default: the board's, or pte.")
-    ] = None,
-    calibration: Annotated[
-        str | None, text("--calib", "DATA", "Real inputs: an .npz, .npy or .pt, or a folder of those or of pictures.")
-    ] = None,
+    container: options.Container = None,
+    calibration: options.Calibration = None,
     mean: options.Mean = None,
     std: options.Std = None,
     resize: options.Resize = None,
@@ -36,17 +32,12 @@ def compile(
     weights: options.Weights = None,
     code: options.Code = None,
     trust: options.Trust = False,
-    vela_config: Annotated[str | None, text("--vela-config", "FILE", "A vendor's Vela .ini file.")] = None,
-    system_config: Annotated[str | None, text("--system-config", "NAME", "Vela's clock and memory timings.")] = None,
-    memory_mode: Annotated[str | None, text("--memory-mode", "NAME", "Such as Shared_Sram or Sram_Only.")] = None,
+    vela_config: options.VelaConfig = None,
+    system_config: options.SystemConfig = None,
+    memory_mode: options.MemoryMode = None,
     profile: options.Profile = None,
-    io: Annotated[
-        Literal["native", "float", "pixels"] | None,
-        text("--io", "KIND", "native: the NPU's integers; float: the model's own; pixels: a picture's, less 128."),
-    ] = None,
-    state: Annotated[
-        list[str] | None, text("--state", "INPUT:OUTPUT", "An output that is an input of the next call, or none.")
-    ] = None,
+    io: options.Io = None,
+    state: options.State = None,
     stream: Annotated[
         str | None, text("--stream", "AXIS:STEP", "Take a signal STEP positions at a time, and keep what overlaps.")
     ] = None,
@@ -54,7 +45,7 @@ def compile(
         Literal["balanced", "speed", "size"], text("--optimize", "GOAL", "balanced (default), speed or size.")
     ] = "balanced",
     min_sqnr: Annotated[float | None, text("--min-sqnr", "DB", "The least accuracy against float.")] = None,
-    labels: Annotated[str | None, text("--labels", "FILE", "A class for each sample of --calib.")] = None,
+    labels: options.Labels = None,
     max_top1_drop: Annotated[
         float | None, text("--max-top1-drop", "POINTS", "The most top-1 to give up on held-out samples.")
     ] = None,
@@ -73,6 +64,7 @@ def compile(
         list[str] | None, text("--package", "KIND", "cmake or zephyr: also write the files that build the C.")
     ] = None,
     save_profile: Annotated[str | None, text("--save-profile", "FILE", "Also write a profile for this build.")] = None,
+    html: options.Html = None,
     dump: Annotated[str | None, text("--dump", "DIR", "Write the graph after each stage.")] = None,
     layers: Annotated[bool, flag("--layers", "Report each module's cycles, memory and error.")] = False,
     as_json: options.Json = False,
@@ -90,7 +82,7 @@ def compile(
         return show_json(build.manifest_for(path).model_dump(mode="json"))
     if not quiet:
         show(build_report(build.manifest, layers), on_stderr=path is None)
-        written = [*(build.paths(path) if path else ["stdout"]), *filter(None, (header, save_profile))]
+        written = [*(build.paths(path) if path else ["stdout"]), *filter(None, (header, save_profile, html))]
         if path and build.container:
             written += [file for kind in package or [] for file in build.container.packages[kind](path)]
         show_line(f"Wrote {', '.join(map(str, written))}", on_stderr=path is None)

@@ -1,6 +1,6 @@
 """The options that several commands share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -39,6 +39,25 @@ Mean = Annotated[str | None, text("--mean", "R,G,B", "Pictures become (pixel / 2
 Std = Annotated[str | None, text("--std", "R,G,B", "See --mean. Both take one value, or one per channel.")]
 Resize = Annotated[str | None, text("--resize", "HOW", "crop (default), stretch, or the shorter side before cropping.")]
 SampleRate = Annotated[int | None, text("--sample-rate", "HZ", "Resample sound files to this rate.")]
+
+Container = Annotated[
+    str | None, text("--container", "KIND", "pte, tflite or c, if -o does not say. Default: the board's, or pte.")
+]
+Calibration = Annotated[
+    str | None, text("--calib", "DATA", "Real inputs: an .npz, .npy or .pt, or a folder of those or of pictures.")
+]
+Labels = Annotated[str | None, text("--labels", "FILE", "A class for each sample of --calib.")]
+VelaConfig = Annotated[str | None, text("--vela-config", "FILE", "A vendor's Vela .ini file.")]
+SystemConfig = Annotated[str | None, text("--system-config", "NAME", "Vela's clock and memory timings.")]
+MemoryMode = Annotated[str | None, text("--memory-mode", "NAME", "Such as Shared_Sram or Sram_Only.")]
+Io = Annotated[
+    Literal["native", "float", "pixels"] | None,
+    text("--io", "KIND", "native: the NPU's integers; float: the model's own; pixels: a picture's, less 128."),
+]
+State = Annotated[
+    list[str] | None, text("--state", "INPUT:OUTPUT", "An output that is an input of the next call, or none.")
+]
+Html = Annotated[str | None, text("--html", "FILE", "Also write a page with plots; it needs armc[html].")]
 
 Json = Annotated[bool, flag("--json", "Print JSON instead of the report.")]
 Quiet = Annotated[bool, flag("--quiet -q", "Show neither the report nor progress.")]
