@@ -42,8 +42,12 @@ def model_and_samples(kind):
     return kind().eval(), tuple(torch.randn(16, *shape) for shape in shapes)
 
 
-@functools.cache
 def built(kind, container, target="ethos-u55"):
+    return _built(kind, container, target)
+
+
+@functools.cache
+def _built(kind, container, target):
     model, samples = model_and_samples(kind)
     options = {"target": target, "container": container, "test_vectors": container == "c"}
     return armc.compile(model, tuple(x[0] for x in samples), calibration=samples, **options)

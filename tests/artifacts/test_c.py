@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from small_models import Remembering, Residual, built, model_and_samples
 
 import armc
@@ -58,6 +59,16 @@ def test_the_self_test_fails_on_a_dead_npu_and_on_wrong_weights(tmp_path):
 
         firmware.npu = one_wrong_bit
         assert firmware.self_test() != 0
+
+
+def test_a_streamed_model_passes_its_self_test(tmp_path):
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(*(torch.nn.Conv1d(4, 4, 3) for _ in range(2))).eval(), torch.randn(16, 1, 4, 32)
+    build = armc.compile(
+        model, x[0], calibration=x, target="ethos-u55", stream=(2, 4), container="c", test_vectors=True
+    )
+    with started(build, tmp_path) as firmware:
+        assert len(build.manifest.state) == 2 and firmware.self_test() == 0
 
 
 def test_c_needs_only_the_scratch_and_the_state():

@@ -28,10 +28,10 @@ def compiling(model, x, **options):
 
 
 @each_container
-@pytest.mark.parametrize("kind", [Residual, Remembering])
-def test_a_saved_build_runs_as_its_tosa_graph_does(tmp_path, container, kind):
+@pytest.mark.parametrize(("kind", "target"), [(Residual, "ethos-u65"), (Remembering, "ethos-u55")])
+def test_a_saved_build_runs_as_its_tosa_graph_does(tmp_path, container, kind, target):
     model, samples = model_and_samples(kind)
-    path = saved(built(kind, container), tmp_path)
+    path = saved(built(kind, container, target), tmp_path)
     executor = Runner(armc.load(path), on_executor)
     expected = zip(*(executor(*(x.numpy() for x in sample)) for sample in zip(*samples, strict=True)), strict=True)
     assert all(map(np.array_equal, armc.run(path, samples).values(), expected, strict=True))

@@ -49,7 +49,7 @@ def test_plain_tosa_and_several_partitions(tmp_path):
     assert set(contents(tmp_path)) == {"a.tosa", "a.json"}
     assert Build.load(tmp_path / "a.tosa").tosa == [b"graph"]
     partitions = [plain.manifest.partitions[0].model_copy() for _ in range(2)]
-    double = Build(plain.manifest.model_copy(update={"partitions": partitions}), None, plain.tosa * 2)
+    double = Build(plain.manifest.model_copy(update={"partitions": partitions}), {}, plain.tosa * 2)
     double.save(tmp_path / "b.tosa")
     assert [p.tosa for p in Build.load(tmp_path / "b.json").manifest.partitions] == ["b.0.tosa", "b.1.tosa"]
 

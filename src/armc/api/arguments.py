@@ -73,7 +73,7 @@ def open_samples(
     is_io_chosen: bool,
 ) -> tuple[Sequence[Sample] | None, Settings]:
     """With the settings that follow from them."""
-    from armc.frontend.data import sample_rate_of, samples_from
+    from armc.frontend.data import notes_on, sample_rate_of, samples_from
     from armc.pipeline.pictures import with_pictures
 
     samples, pictures = None, replace(loaded.image or ImageOptions(), **image)
@@ -81,6 +81,7 @@ def open_samples(
         like = [(tuple(tensor.shape), tensor.dtype) for tensor in loaded.example]
         samples = samples_from(calibration, like, loaded.input_names, pictures, sample_rate)
     settings = replace(settings, sample_rate=sample_rate_of(samples) or sample_rate)
+    settings = replace(settings, notes=(*settings.notes, *notes_on(samples)))
     return samples, with_pictures(settings, loaded, samples, pictures, is_io_chosen=is_io_chosen)
 
 

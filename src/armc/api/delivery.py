@@ -9,6 +9,7 @@ from armc.artifacts.build import Build, output_paths
 from armc.artifacts.containers import DEFAULT, choose_container
 from armc.artifacts.containers.interface import Container
 from armc.artifacts.header import c_header
+from armc.artifacts.tensors import model_shape
 from armc.backends.ethos_u.targets import Target
 from armc.config_files import nearest
 from armc.errors import InputError
@@ -76,7 +77,10 @@ class Delivery:
         """With the build as they hold it. `sample` is the input of the test vectors."""
         from armc.pipeline.runner import Runner
 
-        vectors = Runner(build).vectors([x.numpy() for x in sample]) if self.test_vectors else None
+        # A streamed build takes the start of the model's own window.
+        pairs = zip(sample, build.manifest.inputs, strict=True)
+        first_call = (x[tuple(map(slice, model_shape(spec)))].numpy() for x, spec in pairs)
+        vectors = Runner(build).vectors(list(first_call)) if self.test_vectors else None
         if self.container.is_source:
             build = build.repacked(self.container, self.output.stem if self.output else "model", vectors)
         files = (build.files(self.output) if self.output else {}) | self.packages

@@ -45,13 +45,15 @@ class Build:
         return self.artifact.get(".pte")
 
     def read(self) -> Artifact:
-        """What the container's files hold."""
-        return container_named(self.manifest.container).read(self.artifact)
+        """What the container's files hold, with the fast scratch that the manifest tells the firmware to give."""
+        artifact, estimate = container_named(self.manifest.container).read(self.artifact), self.manifest.estimate
+        assert estimate is not None
+        programs = [replace(program, fast_scratch=estimate.fast_scratch) for program in artifact.programs]
+        return replace(artifact, programs=programs)
 
     def repacked(self, container: Container, name: str = "model", vectors: Vectors | None = None) -> Build:
         """The same NPU programs, in another container or under another name."""
         manifest, artifact = self.manifest, self.read()
-        assert manifest.estimate is not None
         again = f"compile again with container='{container.name}'"
         if manifest.kernels:
             raise InputError(f"this build has CPU kernels, which {container.title} cannot hold; {again}")
@@ -62,8 +64,8 @@ class Build:
             and manifest.io != "pixels"
         ):
             raise InputError(f"this build takes a normalised picture, and camera firmware gives pixels; {again}")
-        programs = [replace(program, fast_scratch=manifest.estimate.fast_scratch) for program in artifact.programs]
-        return _pack(container, Contents(manifest, programs, name=name, vectors=vectors or artifact.vectors), self.tosa)
+        contents = Contents(manifest, artifact.programs, name=name, vectors=vectors or artifact.vectors)
+        return _pack(container, contents, self.tosa)
 
     def named(self, path: str | Path) -> Build:
         """The build as it is saved as `path`, whose suffix may name another container."""

@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
+from armc.backends.ethos_u.emulator.decoder import LARGEST_REGION
 from armc.backends.ethos_u.vela import Placement
 
 if TYPE_CHECKING:
     from armc.artifacts.containers.interface import NpuProgram
+
+
+UNSTATED = LARGEST_REGION  # so the stream may use any amount
 
 
 class TensorInfo(BaseModel):
@@ -90,7 +94,7 @@ def describe_program(backend: str, size: int, program: NpuProgram) -> DelegateIn
         command_stream=len(program.command_stream),
         weights=len(program.weights),
         scratch=program.scratch,
-        fast_scratch=program.fast_scratch,
+        fast_scratch=None if program.fast_scratch == UNSTATED else program.fast_scratch,
         inputs=[_npu_tensor(placement) for placement in program.inputs],
         outputs=[_npu_tensor(placement) for placement in program.outputs],
     )

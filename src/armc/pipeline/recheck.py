@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from armc.artifacts.build import Build
 from armc.backends.ethos_u.agreement import difference, examples_for
+from armc.backends.ethos_u.vela import Compiled
 from armc.errors import ArmcError
 from armc.frontend.data import Sample
 from armc.pipeline.runner import Runner, Step, on_executor, tosa_inputs
@@ -36,7 +38,7 @@ def check_streams(build: Build, samples: Sequence[Sample]) -> None:
     for partition, tosa, program in zip(manifest.partitions, build.tosa, build.read().programs, strict=True):
         graph = deserialize(tosa)
         real = [tosa_inputs(graph, each) for each in given[tosa]]
-        if fault := difference(program, examples_for(graph, real)):
+        if fault := difference(cast(Compiled, program), examples_for(graph, real)):
             raise ArmcError(
                 f"the command stream that armc {manifest.armc} wrote does not compute {partition.tosa}: {fault}. "
                 "The board would give wrong answers; compile again."

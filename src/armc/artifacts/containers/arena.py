@@ -58,7 +58,7 @@ class Arena:
             free = max(free, align(inputs[-1].end))
         results = zip([*manifest.outputs, *manifest.state], program.outputs, strict=True)
         outputs = [_slot(spec, at.address) for spec, at in results]
-        return cls(program.command_stream, program.weights, program.scratch, program.fast_scratch or 0, inputs, outputs)
+        return cls(program.command_stream, program.weights, program.scratch, program.fast_scratch, inputs, outputs)
 
     @property
     def size(self) -> int:

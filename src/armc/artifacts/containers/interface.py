@@ -32,7 +32,7 @@ class NpuProgram:
     command_stream: bytes = field(repr=False)
     weights: bytes = field(repr=False)
     scratch: int
-    fast_scratch: int | None  # None where the file does not say
+    fast_scratch: int  # UNSTATED where the file does not say
     inputs: list[Placement]
     outputs: list[Placement]
 

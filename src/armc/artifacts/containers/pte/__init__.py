@@ -17,7 +17,15 @@ from armc.artifacts.containers.pte.program import (
 )
 from armc.artifacts.containers.pte.runtime import verify
 from armc.artifacts.containers.pte.wiring import wire
-from armc.artifacts.description import DelegateInfo, Description, MethodInfo, TensorInfo, describe_program, sha256
+from armc.artifacts.description import (
+    UNSTATED,
+    DelegateInfo,
+    Description,
+    MethodInfo,
+    TensorInfo,
+    describe_program,
+    sha256,
+)
 from armc.artifacts.manifest import Estimate
 from armc.artifacts.tensors import align
 from armc.backends.ethos_u import blob
@@ -76,7 +84,7 @@ class Pte(Container):
 
 
 def _npu_program(data: blob.Blob) -> NpuProgram:
-    return NpuProgram(data.command_stream, data.weights, data.scratch, None, data.inputs, data.outputs)
+    return NpuProgram(data.command_stream, data.weights, data.scratch, UNSTATED, data.inputs, data.outputs)
 
 
 def _describe(method: file.Method, named_data: dict[str, bytes]) -> MethodInfo:
