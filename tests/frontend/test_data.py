@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from armc.errors import InputError
 from armc.frontend.data import ImageOptions, notes_on, samples_from
+from armc.frontend.labels import load_labels
 
 IMAGE = [((1, 3, 4, 5), torch.float32)], ["x"]
 PAIR = [((1, 2), torch.float32), ((1, 2), torch.int64)], ["x", "mask"]

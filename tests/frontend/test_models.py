@@ -246,6 +246,15 @@ def test_state_in_an_attribute_of_a_script_is_refused():
         from_module(made.script(AttributeState()), torch.randn(SHAPE))
 
 
+def test_a_bug_in_the_model_is_not_blamed_on_the_input():
+    class Unfinished(nn.Module):
+        def forward(self, x):
+            return x * self.gain
+
+    with pytest.raises(InputError, match=r"code fails .*'gain'.*Correct it"):
+        from_module(Unfinished(), torch.ones(2))
+
+
 def test_tracing_gives_ordinary_convolutions():
     module, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 2, 3, 2, 1, 1, 2)), torch.randn(SHAPE)
     model = from_module(made.trace(module, x), x)
