@@ -169,8 +169,8 @@ def _survey(network: Network, calibration: Calibration) -> Tensor:
     views = list(map(torch.stack, sketches))
     # Probabilities err where they are undecided, which may be on very few samples.
     views += [(p * (1 - p)).sum(1, True) for p in views if p.shape[1] <= _SKETCH and p.min() >= 0 and p.max() <= 1]
-    for sketch in views:
-        squares = (sketch - sketch.mean(0)).square()
+    for view in views:
+        squares = (view - view.mean(0)).square()
         unusualness = unusualness.maximum((squares / squares.mean(0)).nanmean(1).nan_to_num(0))
     return unusualness
 

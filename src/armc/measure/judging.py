@@ -38,7 +38,7 @@ class Verdict:
 
 def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdict:
     """The candidate takes and gives what the network's graph does. It carries its own state through all samples."""
-    signals = calibration.signals or [None] * len(network.outputs)
+    signals: Sequence[Moments | None] = [*calibration.signals] or [None] * len(network.outputs)
     nodes = outputs_of(network.graph)
     scorers = [Scorer(port.name, y, signal) for port, y, signal in zip(network.outputs, nodes, signals, strict=False)]
     # The rare samples are all judged, and the others stand for all that are not rare.
@@ -49,7 +49,7 @@ def judge(network: Network, calibration: Calibration, candidate: Step) -> Verdic
     for index, expected, actual in answers(network, calibration, candidate, sorted(weights)):
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
             scorer.add(floats, ours, weights[index])
-            if floats.isnan().any() or not usable(floats.double().abs()).any():
+            if floats.isnan().any() or not usable(floats * 1.0).any():
                 undefined[scorer.name] = None
     outputs = [scorer.score() for scorer in scorers]
     notes = [
@@ -93,7 +93,7 @@ def _constant_inputs(network: Network, calibration: Calibration) -> Iterator[str
 
 def _growing_states(network: Network, calibration: Calibration) -> Iterator[str]:
     for state in network.states:
-        values = calibration.carried.get(state.input, ())
+        values = calibration.carried.get(state.input, [])
         if len(values) > FEWEST_SAMPLES and values[0].is_floating_point():
             peaks = torch.stack([x.abs().max() for x in values]).cummax(0).values
             if peaks[-1] > 1.1 * peaks[3 * len(peaks) // 4] > 1.1**2 * peaks[len(peaks) // 2]:
@@ -103,7 +103,7 @@ def _growing_states(network: Network, calibration: Calibration) -> Iterator[str]
 def _is_always_certain(node: Node, signal: Moments) -> bool:
     """Whether these are probabilities that are, on all samples together, less undecided than one of a half."""
     undecided = signal.samples * (signal.mean * (1 - signal.mean) - signal.variance)
-    return logits_of(node) is not None and undecided.min() >= -1e-6 and bool(0 < undecided.sum() < 0.25)
+    return logits_of(node) is not None and bool(undecided.min() >= -1e-6 and 0 < undecided.sum() < 0.25)
 
 
 def _doubts(network: Network, calibration: Calibration, outputs: Sequence[OutputScore]) -> Iterator[str]:

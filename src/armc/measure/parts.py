@@ -59,7 +59,8 @@ def labels_of(output: Node) -> Labels:
 def _moves(node: Any) -> bool:
     if node.target is aten.where.self:  # a slice that is written in place
         return is_constant(node.args[0])
-    is_view = getattr(node.target, "is_view", False) and isinstance(node.meta["val"], Tensor)
+    is_view = getattr(node.target, "is_view", False) and dtype_of(node) is dtype_of(node.args[0])
+    is_view = is_view and node.target is not aten.as_strided.default
     is_fixed = node.target is not aten.index_select.default or is_constant(node.args[1])
     return (has(node, "moves") and is_fixed) or is_view
 
@@ -107,7 +108,7 @@ def _carried(node: Any, labels: dict[Node, Labels]) -> Labels:
         return moved._replace(piece=_paired(moved.piece, operand))
     piece, channel, kind = labels[followed[0]]
     if node.target in _REDUCTIONS:
-        piece, channel, kind = labels[followed[0]].each(lambda x: x.amax(node.args[1], True))
+        piece, channel, kind = labels[followed[0]].each(lambda x: x.amax(node.args[1] or [], True))
     gains = [x.meta["val"] for x in node.all_input_nodes if is_constant(x) and node.target is aten.mul.Tensor]
     if gains and gains[0].numel() > 1:
         sizes, places = gains[0].abs().double().unique(return_inverse=True)
@@ -126,7 +127,9 @@ def _moved(node: Any, labels: dict[Node, Tensor]) -> Tensor:
     if node.target is aten.constant_pad_nd.default:
         return node.target(labels[node.args[0]], node.args[1], 0)
     # Resizing takes only floats.
-    return node.target(*map_arg(node.args, lambda x: labels[x].double() if x in labels else x.meta["val"])).long()
+    return node.target(
+        *map_arg(node.args, lambda x: labels[x].contiguous().double() if x in labels else x.meta["val"])
+    ).long()
 
 
 def _kind_after(node: Any) -> Kind:

@@ -69,7 +69,9 @@ class _Trade:
         self.finest = allocation.finest_noise() + 1e-30
         self.coarsest = allocation.coarsest_noise() + 1e-30
         self.bit_cost = sum(allocation.bit_costs)  # of one more bit for every weight
-        self.is_small = allocation.cycles < _SMALL_MODEL and self.options.cheap > 0
+        inputs = [node for node in widener.group_of if node.op == "placeholder"]
+        takes_images = any(len(shape_of(node)) > 3 for node in inputs)
+        self.is_small = allocation.cycles < _SMALL_MODEL and self.options.cheap > 0 and not takes_images
         self.least_price = self.options.cheap / (allocation.cycles + 1) / (1 + (allocation.cycles / _SMALL_MODEL) ** 2)
         is_offered = self.wanted is not None or (policy.activations == 8 and trial.is_fair)
         self.may_coarsen = policy.coarsens and bool(allocation.layers) and is_offered
@@ -95,9 +97,7 @@ class _Trade:
         noise = self.widener.narrow_noise[group] * self.policy.doubt
         if self.wanted is not None:
             return noise <= self.allowed / 2
-        is_image = any(node.op == "placeholder" and len(shape_of(node)) > 3 for node in group.members)
-        is_cheap = self.is_small and not is_image
-        return noise <= noise_of(_BEST if is_cheap else _LOSING)
+        return noise <= noise_of(_BEST if self.is_small else _LOSING)
 
     def _accuracy(self, noise: float) -> float:
         sqnr = -_DB * math.log(noise * self.policy.doubt + self.finest)

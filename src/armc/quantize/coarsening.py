@@ -39,7 +39,7 @@ class Trial:
     @cached_property
     def plain(self) -> Tensor:
         """With each weight rounded to the nearest of its channel's 255 steps."""
-        constants = {}
+        constants: dict[Node, Tensor] = {}
         for layer in self.statistics.layers:
             constants |= dict.fromkeys((node.args[1] for node in layer.nodes), layer.round(layer.finest, False)[0])
         return self.noises(constants)

@@ -108,7 +108,7 @@ def _constant_errors(node: Node, group_of: dict[Node, Group]) -> dict[Node, Tens
 
 
 def _weight_trials(layers: Sequence[Layer], compensates: bool) -> dict[Node, dict[Node, Tensor]]:
-    trials = {}
+    trials: dict[Node, dict[Node, Tensor]] = {}
     rounded = in_order(lambda layer: layer.round(layer.trial_steps, compensates), layers)
     for layer, (weight, drift) in zip(layers, rounded, strict=True):
         errors = weight - layer.weight
