@@ -95,7 +95,8 @@ def _frontier(points: Mapping[str, Figures]) -> str:
                 axes.annotate(name, place, xytext=(-5, 4), textcoords="offset points", ha="right")
             axes.margins(y=0.15)
             axes.set(xlabel=label, xlim=(0, 1.08 * max(costs) + 1e-3))
-            axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+        row[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     return _svg(figure)
 
 

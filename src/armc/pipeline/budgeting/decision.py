@@ -96,8 +96,8 @@ def _fitted(workshop: Workshop, usual: Candidate | None) -> Build:
     best = search.most_accurate(floor)
     if usual and usual.fits and (best is None or floor.shortfall(best) or usual.accuracy >= best.accuracy):
         return _checked(usual)
-    if best and not floor.shortfall(best):
-        return recorded(best, exact, floor)
+    if best and best.recipe and not floor.shortfall(best):
+        return recorded(workshop.dumped(best.recipe), exact, floor)
     raise BudgetError("\n".join([*missed, *_reachable(search, floor, best)]))
 
 
@@ -129,13 +129,16 @@ def _cheapest(workshop: Workshop, usual: Candidate) -> Build:
     if floor.shortfall(usual) or not usual.is_measured:
         return _checked(usual)
     if settings.min_sqnr is not None:
+        quantization = usual.build.manifest.quantization
+        if quantization is None or quantization.coarseness is None:  # the floor leaves nothing to spend
+            return _checked(usual)
         planner = search.planner_from(usual)
         last = search.ladder(worth, noise_of(floor.safe_sqnr) / 2, planner)[-1]
         if np.prod(planner.shares(last) ** worth) > _WORTHWHILE**2:
             return _checked(usual)
     best = search.cheapest(floor, worth, is_trained=settings.qat_steps > 0)
-    if best and best.fits and cost(best, worth) < _WORTHWHILE * cost(usual, worth):
-        return recorded(best, workshop.exact, floor)
+    if best and best.recipe and best.fits and cost(best, worth) < _WORTHWHILE * cost(usual, worth):
+        return recorded(workshop.dumped(best.recipe), workshop.exact, floor)
     return _checked(usual)
 
 
@@ -149,7 +152,7 @@ def _rebuilt(job: Job, recipe: Recipe) -> Build:
     }
     optimize = recipe.optimize if settings.optimize == "balanced" else settings.optimize
     settings = replace(settings, optimize=optimize, **limits)
-    candidate = Workshop(replace(job, settings=settings)).make(recipe)
+    candidate = Workshop(replace(job, settings=settings)).dumped(recipe)
     least = NOISE_SQNR if settings.min_sqnr is None else settings.min_sqnr
     floor = Floor(least, recipe.min_matches if least > NOISE_SQNR or job.settings.min_sqnr is None else None)
     floor = replace(floor, top1_drop=settings.max_top1_drop)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -51,7 +50,6 @@ class Search:
         if settings.profile.quantization.precision:  # its patterns must go on matching
             cuts = [cut for cut in cuts if cut.kind != "block"]
         noises = workshop.survey.noises(cuts) if cuts else {}
-        # What is noise on its own does not come back by training either.
         share = _RECOVERED if settings.qat_steps else 1
         return {cut: share * noise for cut, noise in noises.items() if noise < 1e3}
 
@@ -170,27 +168,23 @@ class Search:
 
     def cheapest(self, floor: Floor, worth: Sequence[float], is_trained: bool) -> Candidate | None:
         """Of all builds so far that hold the floor safely, after a few more near it."""
-        allowed = noise_of(floor.safe_sqnr + 0.2)
-        plans = self.ladder(worth, 3 * allowed)
-        holds, fails, error = 0, len(plans), 1.0
-        if self.settings.qat_steps and not is_trained:
-            error = 1 / _RECOVERED
+        aim = floor.safe_sqnr + 0.2
+        allowed, tried = noise_of(aim), set[Recipe]()
+        holds, fails = self.planner.exact.noise, 1.0  # noises by prediction
         for _ in range(_TRAININGS if is_trained else _BUILDS):
-            place = max((at for at, plan in enumerate(plans) if _noise(plan, error) <= allowed), default=0)
-            place = (holds + fails) // 2 if place >= fails else place
-            if place <= holds or (candidate := self.make(self.recipe(plans[place], is_trained))) is None:
+            plan = self.ladder(worth, allowed)[-1]
+            if (recipe := self.recipe(plan, is_trained)) in tried or (candidate := self.make(recipe)) is None:
                 break
-            holds, fails = (place, fails) if floor.holds_safely(candidate) else (holds, place)
-            if candidate.sqnr < math.inf and plans[place].cut_noise:
-                quantizing = min(plans[place].precision.noise, noise_of(candidate.sqnr) / 2)
-                error = (noise_of(candidate.sqnr) - quantizing) / plans[place].cut_noise
+            tried.add(recipe)
+            holds, fails = (plan.noise, fails) if floor.holds_safely(candidate) else (holds, plan.noise)
+            allowed = plan.noise * noise_of(max(aim - candidate.sqnr, -10))
+            if not holds < allowed < fails:  # top-1 decides, or the prediction is no guide
+                if fails == 1:
+                    break
+                allowed = math.sqrt(holds * fails)
         made = sorted(self.workshop.made.values(), key=lambda each: cost(each, worth))
         return next(filter(floor.holds_safely, made), None)
 
 
 def cost(candidate: Candidate, worth: Sequence[float]) -> float:
     return float(np.prod(np.maximum(candidate.used, 1) ** np.array(worth)))
-
-
-def _noise(plan: Plan, error: float) -> float:
-    return replace(plan, cut_noise=error * plan.cut_noise).noise

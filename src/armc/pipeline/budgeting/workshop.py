@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch.fx import Graph
@@ -66,14 +67,19 @@ class Workshop:
     def make(self, recipe: Recipe) -> Candidate:
         """The result depends on the recipe alone, and not on what was made before."""
         if recipe not in self.made:
-            self.made[recipe] = self._make(recipe)
+            self.made[recipe] = self._make(recipe, None)
         return self.made[recipe]
 
-    def _make(self, recipe: Recipe) -> Candidate:
+    def dumped(self, recipe: Recipe) -> Candidate:
+        """The one that is chosen, whose graphs `--dump` asks for."""
+        return self._make(recipe, self.job.settings.dump) if self.job.settings.dump else self.make(recipe)
+
+    def _make(self, recipe: Recipe, dump: Path | None) -> Candidate:
         job, number = self.job, len(self.made) + 1
         settings = replace(
             job.settings,
             profile=job.settings.profile if recipe.quantization_sqnr is None else _dense(job.settings.profile),
+            dump=dump,
             qat_steps=recipe.quantized_steps,
             progress=lambda step: job.settings.progress(f"Candidate {number}: {step}"),
         )
