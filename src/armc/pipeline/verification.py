@@ -18,7 +18,8 @@ from armc.artifacts.manifest import TensorSpec
 from armc.artifacts.tensors import model_shape
 from armc.backends.ethos_u.targets import resolve_target
 from armc.errors import ArmcError, InputError
-from armc.frontend.data import Sample, load_labels
+from armc.frontend.data import Sample
+from armc.frontend.labels import load_labels
 from armc.frontend.models import Model
 from armc.graph.driver import run_passes
 from armc.graph.network import network_of
