@@ -69,8 +69,10 @@ class OwnScales:
         """Whether the weights stay as they are."""
         x, weight, bias = layer.args[:3]
         rows = weight.meta["val"].flatten(1)
-        finest = (rows.abs().amax(1) / 127).maximum(bias.meta["val"].abs() / x.meta["encoding"].step / 2**28)
-        steps = _own_steps(rows, self.steps, finest.where(finest > 1e-30, finest.max().clamp(min=1e-8)))
+        offsets = bias.meta["val"].abs() / x.meta["encoding"].step
+        finest = (rows.abs().amax(1) / 127).maximum(offsets / 2**28)
+        least = offsets / 2 ** (31 if x.meta["encoding"].dtype is torch.int8 else 38)
+        steps = _own_steps(rows, self.steps, least, finest.where(finest > 1e-30, finest.max().clamp(min=1e-8)))
         rounded = (rows / steps[:, None]).round() * steps[:, None]
         weight.meta |= {"steps": steps, "val": rounded.view(weight.meta["val"].shape)}
         return bool(((rounded - rows).abs() <= 1e-3 * steps[:, None]).all())
@@ -101,11 +103,12 @@ def _holds(encoding: Encoding, data: Tensor) -> bool:
     return all(torch.allclose(encoding.decode(encoding.encode(x)), x, 1e-6, 0) for x in parts)
 
 
-def _own_steps(rows: Tensor, scales: Tensor, otherwise: Tensor) -> Tensor:
-    """For each row, the scale of which it holds 8-bit multiples."""
+def _own_steps(rows: Tensor, scales: Tensor, least: Tensor, otherwise: Tensor) -> Tensor:
+    """For each row, the scale of which it holds 8-bit multiples. Below `least` its bias would overflow."""
     wanted = rows.abs().amax(1, True) / torch.arange(1, 129)
     nearest = scales[torch.searchsorted(scales, wanted * (1 - _FLOAT_ERROR)).clamp(max=len(scales) - 1)]
     row, column = torch.isclose(nearest, wanted, _FLOAT_ERROR, 0).nonzero().T
     multiples = rows[row] / nearest[row, column, None]
     fits = (multiples - multiples.round().clamp(-128, 127)).abs().amax(1) < 1e-3
+    fits &= nearest[row, column] > least[row]
     return otherwise.scatter_reduce(0, row[fits], nearest[row, column][fits], "amin", include_self=False)
