@@ -1,7 +1,7 @@
 """Measure a compiler's artifacts without trusting its report.
 
 Cycles and memory come from running Vela again on the .tosa files, whose command streams and
-weights must then be found in the .pte. Answers are held against the TOSA reference model.
+weights must then be found in the .pte. Answers come from executing those streams.
 """
 
 import json
@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 from suite import load_arrays
 
+from armc.artifacts.manifest import Manifest
+from armc.artifacts.tensors import decode, encode
 from armc.backends.ethos_u.targets import Target
 
 
@@ -18,7 +20,7 @@ class Fault(Exception):
     """The artifacts are not what they claim to be."""
 
 
-def run_vela(tosa: bytes, target: Target, scheduler: dict):
+def run_vela(model: bytes, target: Target, scheduler: dict, kind: str = "TOSA"):
     """With Vela's own configuration file, and the defaults of its command line."""
     from ethosu import regor
 
@@ -35,7 +37,11 @@ def run_vela(tosa: bytes, target: Target, scheduler: dict):
     }
     options = "[compiler]\noutput_format=Raw\ncop_format=COP1\n[scheduler]\n"
     options += "".join(f"{key}={value}\n" for key, value in (defaults | scheduler).items())
-    return regor.compile(f"Ethos{target.family.upper()}", tosa, "TOSA", system, options=options, verbose=False)
+    return regor.compile(f"Ethos{target.family.upper()}", model, kind, system, options=options, verbose=False)
+
+
+def sram_of(result, target: Target) -> int:
+    return (result.scratch_fast if target.dedicated_sram else result.scratch).size
 
 
 def cost(out: Path, target: Target) -> dict:
@@ -52,8 +58,9 @@ def cost(out: Path, target: Target) -> dict:
         if bytes(result.command_stream) not in pte or weights not in pte:
             raise Fault(f"the .pte does not hold what Vela makes of {partition['tosa']}")
         cycles += result.perf_report.totalCycles
-        sram = max(sram, (result.scratch_fast if target.dedicated_sram else result.scratch).size)
+        sram = max(sram, sram_of(result, target))
     counts = {"partitions": len(manifest["partitions"]), "cpu_ops": len(manifest["cpu_ops"])}
+    counts["bound"] = sum(layer["bound"] for layer in manifest.get("layers", ()))
     return counts | {"cycles": cycles, "sram": sram + len(pte) * target.weights_in_sram, "flash": len(pte)}
 
 
@@ -74,34 +81,19 @@ def accuracy(source: Path, out: Path) -> dict:
     return figures
 
 
-def encode(x: np.ndarray, spec: dict) -> np.ndarray:
-    """From the model's float tensor to the stored one."""
-    if spec["scale"] is not None:
-        limits = np.iinfo(spec["dtype"])
-        x = np.clip(np.rint(x / spec["scale"]) + spec["zero_point"], limits.min, limits.max)
-    return np.ascontiguousarray(x.transpose(spec["permutation"]).astype(spec["dtype"]))
-
-
-def decode(q: np.ndarray, spec: dict) -> np.ndarray:
-    x = q.reshape(spec["shape"]).transpose(np.argsort(spec["permutation"]))
-    if spec["scale"] is None:
-        return x
-    return ((x.astype(np.float64) - spec["zero_point"]) * spec["scale"]).astype(np.float32)
-
-
 def check_bit_exact(source: Path, out: Path, run) -> None:
-    """`run(inputs.npz, outputs.npz)` must give exactly the reference model's answer."""
+    """`run(inputs.npz, outputs.npz)` executes the command stream, which must give the reference model's answer."""
     from tosa_tools import tosa_reference_model as reference
 
-    manifest = json.loads((out / "model.json").read_text())
-    if len(manifest["partitions"]) != 1 or manifest["cpu_ops"] or manifest.get("state"):
+    manifest = Manifest.model_validate_json((out / "model.json").read_text())
+    if len(manifest.partitions) != 1 or manifest.cpu_ops or manifest.state:
         return
-    stored = [encode(x[0], spec) for x, spec in zip(load_arrays(source / "eval.npz"), manifest["inputs"], strict=True)]
-    np.savez(out / "one.npz", *(decode(q, spec)[None] for q, spec in zip(stored, manifest["inputs"], strict=True)))
+    stored = [encode(x[0], spec) for x, spec in zip(load_arrays(source / "eval.npz"), manifest.inputs, strict=True)]
+    np.savez(out / "one.npz", *(decode(q, spec)[None] for q, spec in zip(stored, manifest.inputs, strict=True)))
     run(out / "one.npz", out / "one_out.npz")
-    answers, status = reference.run((out / manifest["partitions"][0]["tosa"]).read_bytes(), stored)
+    answers, status = reference.run((out / manifest.partitions[0].tosa).read_bytes(), stored)
     if status != reference.GraphStatus.TOSA_VALID:
         raise Fault(f"the reference model says {status.name}")
-    for q, y, spec in zip(answers, load_arrays(out / "one_out.npz"), manifest["outputs"], strict=True):
-        if not np.array_equal(q.reshape(spec["shape"]), encode(y[0], spec)):
-            raise Fault("`armc run` differs from the TOSA reference model")
+    for q, y, spec in zip(answers, load_arrays(out / "one_out.npz"), manifest.outputs, strict=True):
+        if not np.array_equal(decode(q.reshape(spec.shape), spec), y[0]):
+            raise Fault("the command stream differs from the TOSA reference model")

@@ -17,7 +17,7 @@ def ratio(row: dict, key: str) -> float | None:
 
 def markdown(rows: list[dict]) -> str:
     has_peer, has_top1 = any(row["peer"] for row in rows), any("top1" in row["armc"] for row in rows)
-    headings = ["model", "target", *(heading for heading, _, _ in COSTS.values()), "SQNR, dB"]
+    headings = ["model", "target", *(heading for heading, _, _ in COSTS.values()), "over bound", "SQNR, dB"]
     headings += ["top-1, % (float)"] * has_top1
     lines = [headings, ["---", "---", *["---:"] * (len(headings) - 2)]]
     lines += [_cells(row)[: len(headings)] for row in rows]
@@ -25,7 +25,7 @@ def markdown(rows: list[dict]) -> str:
     if has_peer:
         ratios = [[each for row in rows if (each := ratio(row, key))] for key in COSTS]
         means = [f"**{geometric_mean(column):.2f}x**" if column else "" for column in ratios]
-        lines.append(["**geometric mean**", "", *means, "", ""][: len(headings)])
+        lines.append(["**geometric mean**", "", *means, "", "", ""][: len(headings)])
         notes.insert(0, "Each cell is armc / the peer. The factor is the peer's cost over armc's, so higher is better.")
     table = [f"| {' | '.join(cells)} |" for cells in lines]
     return "\n".join([*table, "", *(f"- {note}" for note in dict.fromkeys(notes))]).strip()
@@ -41,7 +41,9 @@ def _cells(row: dict) -> list[str]:
         for key, (_, unit, digits) in COSTS.items()
     ]
     top1 = f"{pair('top1')} ({row['armc']['float_top1']})" if "top1" in row["armc"] else ""
-    return [row["model"], f"{row['target'].removeprefix('ethos-')} {row['memory_mode']}", *costs, pair("sqnr"), top1]
+    over = f"{row['armc']['cycles'] / row['armc']['bound']:.1f}x" if row["armc"].get("bound") else "-"
+    target = f"{row['target'].removeprefix('ethos-')} {row['memory_mode']}"
+    return [row["model"], target, *costs, over, pair("sqnr"), top1]
 
 
 def _notes(row: dict) -> list[str]:
@@ -50,7 +52,9 @@ def _notes(row: dict) -> list[str]:
         side, where = row[key], f"{row['model']} on {row['target']}, {row['memory_mode']}: {compiler}"
         if "failed" in side:
             notes.append(f"{where} fails ({side['failed']}).")
-        elif side.get("cpu_ops"):
+        if "not_executed" in side:
+            notes.append(f"{where} is judged by its quantized graph, not its stream ({side['not_executed']}).")
+        if side.get("cpu_ops"):
             counts = f"{side['partitions']} partitions and {side['cpu_ops']} CPU operators"
             notes.append(f"{where} makes {counts}, whose time is not counted.")
     return notes

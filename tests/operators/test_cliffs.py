@@ -242,3 +242,13 @@ def test_a_gather_of_whole_rows_costs_what_index_select_does(harness):
     selected = Case("selected", lambda x, order: x.index_select(1, order[0]), *inputs)
     gathered = Case("gathered", lambda x, order: x.gather(1, order[..., None].expand(-1, -1, 4)), *inputs)
     assert cycles(harness, gathered, "u55") == cycles(harness, selected, "u55")
+
+
+def test_a_layer_far_above_its_bound_gets_a_note_and_a_plain_convolution_does_not(harness):
+    layer = Conv(16, 16, 3)
+    plain = harness.compile(Case("plain", layer, (1, 16, 32, 32)), "u55").manifest
+    assert [each.bound for each in plain.layers] == [32 * 32 * 16 * 16 * 9 // 128]
+    assert not [note for note in plain.notes if "of the cycles" in note]
+    product = Case("product", lambda x: (rows := layer(x).flatten(2)).mT @ rows, (1, 16, 10, 10))
+    (note,) = [note for note in harness.compile(product, "u55").manifest.notes if "of the cycles" in note]
+    assert note.startswith("matmul in the top module") and "U85" in note

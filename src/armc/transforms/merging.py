@@ -180,7 +180,8 @@ class _Merger:
 
 def _terms(total: Any) -> tuple[list[Node], list[Node]]:
     """The sums that lead only to this one, and what they add."""
-    sums, terms = [total], []
+    sums = [total]
+    terms: list[Node] = []
     for each in sums:
         for x in each.args:
             is_inner = _is_sum(x) and sole_user(x)

@@ -14,9 +14,9 @@ from armc.graph.network import Network, Port
 from armc.graph.primitives import shrunk
 from armc.graph.symbol import copy_graph, inputs_of, is_constant, is_float, node_of, origin_of, outputs_of, shape_of
 from armc.measure.calibration import Calibration
+from armc.measure.parts import Kind, labels_of
 from armc.registry import adapts
 from armc.transforms.features.folding import Affine, ill_conditioning, is_absorbed, normalized, substitute
-from armc.measure.parts import Kind, labels_of
 
 _MAX_FEATURES = 1024  # each takes a scale and a zero point in the firmware
 _LEAST_SAMPLES = 8

@@ -149,7 +149,8 @@ def _adapt(region: _Region, selection: Selection, runs: list[Run]) -> None:
 
 def _pays_to_split(source: Source, runs: list[Run], hardware: Hardware) -> bool:
     """Whether the layer that writes a source had better be one layer for each run, which writes it where it is read."""
-    layer, spans = source[0], sorted((start, end) for x, start, end in runs if x == source)
+    layer: Any = source[0]
+    spans = sorted((start, end) for x, start, end in runs if x == source)
     while layer.target in _ACTIVATIONS and sole_user(layer.args[0]):
         layer = layer.args[0]
     if not mixes_channels(layer, source[1]) or any(a[1] > b[0] for a, b in itertools.pairwise(spans)):
