@@ -69,6 +69,7 @@ CASES = [
     ("sink-reshapes", "u55", Function(shortcut, nn.Conv1d(32, 32, 3, dilation=4)), (1, 32, 128)),
     ("fill-mac-array", "u85", conv(3, 32, 7, stride=2), (1, 3, 64, 64)),
     ("depthwise-to-dense", "u85", conv(8, 8, 3, groups=8), (1, 8, 32, 32)),
+    ("fill-mac-array", "u55", nn.Conv2d(1, 64, (10, 4), 2, (5, 1)), (1, 1, 49, 10)),
     ("shuffle-by-concat", "u85", nn.Sequential(conv(16, 64, 3), nn.PixelShuffle(2)), IMAGE),
     ("transpose-weights", "u85", Function(shuffled, conv(16, 16), conv(32, 8)), IMAGE),
     ("avoid-transposes", "u85", Function(shuffled, conv(16, 16), conv(32, 32, 3, groups=32)), IMAGE),

@@ -13,7 +13,7 @@ from armc.tosa.builder import Builder
 from armc.tosa.convolution import Convolution
 from armc.tosa.executor import Executor
 from armc.tosa.flatbuffer import serialize
-from armc.tosa.ir import INT32, Graph
+from armc.tosa.ir import BOOL, INT32, Graph
 from armc.tosa.noise import Example
 
 from .streams import PROFILES, Setting, Subject, random_setting, random_subject
@@ -103,3 +103,9 @@ def test_a_convolution_that_rounds_twice_agrees_with_the_reference_model(bench, 
     assert not torch.equal(single, double)
     assert torch.equal(Executor(graph)(sample)[1].flatten(), double.flatten())
     assert bench.judge(Subject(graph, [Example([sample], expected)]), Setting(npu, None, {}, 0)).kind == "right"
+
+
+def test_a_bool_input_can_be_an_output_on_the_u55(bench):
+    x, flags = Builder().input((1, 8), BOOL), torch.arange(8)[None] % 3 == 0
+    subject = Subject(Graph([x], [x]), [Example([flags], [flags])])
+    assert bench.judge(subject, Setting("ethos-u55", None, {}, 0)).kind == "right"

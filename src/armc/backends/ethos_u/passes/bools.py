@@ -11,13 +11,17 @@ _FLAG = Encoding(torch.int8)
 _TESTS = {"EQUAL": torch.eq, "GREATER": torch.gt, "GREATER_EQUAL": torch.ge}
 
 
+def read_as_flag(x: Value) -> None:
+    if x.op == "INPUT" and x.dtype is torch.bool:
+        x.encoding = _FLAG
+        x.attrs = {"bounds": (0, 1)}
+
+
 @rewrites("npu")
 def bools_to_integers(g: NpuRewriter, value: Value) -> Value | None:
     """comparisons, logic and SELECT -> integer arithmetic on 0 and 1"""
     for x in value.inputs:
-        if x.op == "INPUT" and x.dtype is torch.bool:
-            x.encoding = _FLAG
-            x.attrs = {"bounds": (0, 1)}
+        read_as_flag(x)
     if any(x.dtype is torch.bool for x in value.inputs):  # another pass has just made it; the next sweep converts it
         return None
     if value.op == "SELECT":

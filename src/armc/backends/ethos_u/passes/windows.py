@@ -13,27 +13,24 @@ from armc.tosa.convolution import Convolution
 from armc.tosa.ir import Value
 
 MAX_STRIDE, MAX_DILATION = 3, 2  # beyond them Vela issues one operation per output pixel or per phase
-_MAX_PRICED_WEIGHTS = 1 << 17  # a layer with more waits for them, whatever its form
-_FEW_CHANNELS = 16
-_WORTH_ASKING = 1 << 12  # output elements
 
 
-def _output_length(layer: Convolution, x: Value, axis: int) -> int:
+def output_length(layer: Convolution, x: Value, axis: int) -> int:
     padded = x.shape[axis + 1] + sum(layer.pad[2 * axis : 2 * axis + 2])
     return (padded - layer.extent[axis]) // layer.stride[axis] + 1
 
 
-def _set(pair: tuple[int, ...], axis: int, *values: int) -> tuple:
+def with_axis(pair: tuple[int, ...], axis: int, *values: int) -> tuple:
     return (*pair[: axis * len(values)], *values, *pair[(axis + 1) * len(values) :])
 
 
-def _fold(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1) -> tuple[Convolution, Value]:
+def fold_pixels(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1) -> tuple[Convolution, Value]:
     """Move `outputs` strides' worth of neighbouring pixels into the channels, which leaves a stride of 1.
 
     Each position then gives `outputs` neighbouring results. Along the width it is only a reshape.
     """
     cell, (batch, _, _, channels) = layer.stride[axis] * outputs, x.shape
-    length = math.ceil(_output_length(layer, x, axis) / outputs)
+    length = math.ceil(output_length(layer, x, axis) / outputs)
     cells, missing = math.ceil(x.shape[axis + 1] / cell), -x.shape[axis + 1] % cell
     # The copy takes about as long for each pixel whatever its depth, so it is done with as many as possible in one.
     run = math.gcd(x.shape[2], cell) if axis == 1 and missing else 1
@@ -53,35 +50,11 @@ def _fold(g: Builder, layer: Convolution, x: Value, axis: int, outputs: int = 1)
     folded = replace(
         layer.channels(torch.arange(len(layer.weight)).repeat(outputs)),
         weight=weight,
-        stride=_set(layer.stride, axis, 1),
-        dilation=_set(layer.dilation, axis, 1),
-        pad=_set(layer.pad, axis, -first, length + last - cells),
+        stride=with_axis(layer.stride, axis, 1),
+        dilation=with_axis(layer.dilation, axis, 1),
+        pad=with_axis(layer.pad, axis, -first, length + last - cells),
     )
     return folded, x
-
-
-def _folded_width(g: Builder, layer: Convolution, outputs: int) -> Recipe:
-    def form(x: Value) -> Value:
-        folded, cells = _fold(g, layer, x, 1, outputs)
-        return folded.build(g, cells)
-
-    return form
-
-
-def _gathered(g: Builder, layer: Convolution, fold_rows: bool) -> Recipe:
-    """The taps along the width as channels, by copying an input that has very few."""
-
-    def form(x: Value) -> Value:
-        folded, cells = _fold(g, layer, x, 1)
-        taps, (before, after) = folded.kernel[1], folded.pad[2:]
-        length, cells = _output_length(folded, cells, 1), g.pad(cells, 2, max(before, 0), max(after, 0))
-        cells = g.concat([g.narrow(cells, 2, tap + max(-before, 0), length) for tap in range(taps)], 3)
-        folded = replace(folded, weight=folded.weight.flatten(2)[:, :, None], pad=_set(folded.pad, 1, 0, 0))
-        if fold_rows:
-            folded, cells = _fold(g, folded, cells, 0)
-        return folded.build(g, cells)
-
-    return form
 
 
 def _native_stride(stride: int) -> int:
@@ -98,7 +71,7 @@ def reduce_strides(g: NpuRewriter, value: Value) -> Value | None:
     if layer and not layer.depthwise:
         for axis in (1, 0):
             if stride[axis] > MAX_STRIDE:
-                layer, x = _fold(g, layer, x, axis)
+                layer, x = fold_pixels(g, layer, x, axis)
         return layer.build(g, x)
     native = _native_stride(stride[0]), _native_stride(stride[1])
     y = (
@@ -111,7 +84,7 @@ def reduce_strides(g: NpuRewriter, value: Value) -> Value | None:
 
 def _by_phases(g: Builder, layer: Convolution, x: Value) -> Value:
     """Pixels a dilation apart become neighbours. The phases lie side by side, each with its own padding."""
-    size = [_output_length(replace(layer, stride=(1, 1)), x, axis) for axis in (0, 1)]
+    size = [output_length(replace(layer, stride=(1, 1)), x, axis) for axis in (0, 1)]
     for axis, step in enumerate(layer.dilation):
         before, after = layer.pad[2 * axis : 2 * axis + 2]
         x = g.pad(x, axis + 1, before, after + -(x.shape[axis + 1] + before + after) % step)
@@ -130,7 +103,7 @@ def _by_phases(g: Builder, layer: Convolution, x: Value) -> Value:
 def _by_rows(g: Builder, layer: Convolution, x: Value) -> Value:
     """A signal cut into rows as long as the dilation has its taps above one another."""
     step, before = layer.dilation[1], layer.pad[2]
-    length = _output_length(layer, x, 1)
+    length = output_length(layer, x, 1)
     x = g.pad(x, 2, before % step, -(x.shape[2] + before % step) % step)
     rows = g.reshape(x, (x.shape[0], -1, step, x.shape[3]))
     below = math.ceil(length / step) + layer.kernel[1] - 1 - before // step - rows.shape[1]
@@ -162,72 +135,6 @@ def reduce_dilations(g: NpuRewriter, value: Value) -> Value | None:
         return _by_phases(g, layer, x)
     forms = [lambda x, form=form: form(g, layer, x) for form in (_by_phases, _spread)]
     return forms[g.cheapest(layer.geometry, x, forms)](x)
-
-
-@rewrites("npu", "RESCALE")
-def depthwise_to_dense(g: NpuRewriter, value: Value) -> Value | None:
-    """a depthwise convolution of few channels -> an ordinary one, with zeros between the channels"""
-    # A depthwise layer keeps only a small part of the MAC array busy, and with several outputs for an input Vela
-    # also transposes around it.
-    if value.inputs[0].op != "DEPTHWISE_CONV2D" or value.inputs[0].inputs[0].shape[3] > _FEW_CHANNELS:
-        return None
-    if g.is_final or value.size < _WORTH_ASKING or (found := Convolution.match(value)) is None:
-        return None
-    layer, x = found
-    if max(layer.stride) > MAX_STRIDE or max(layer.dilation) > MAX_DILATION:
-        return None
-    forms = [lambda x: layer.build(g, x), lambda x: layer.dense(x.shape[3]).build(g, x)]
-    return forms[1](x) if g.cheapest(("dense", layer.geometry), x, forms) else None
-
-
-@rewrites("npu", "RESCALE")
-def fill_mac_array(g: NpuRewriter, value: Value) -> Value | None:
-    """a convolution with few channels -> one that takes several pixels as one"""
-    # The array takes 8 to 64 input and 8 or 16 output channels at a time, whether or not there are that many.
-    if not g.reshapes or value.size < _WORTH_ASKING or (found := Convolution.match(value)) is None:
-        return None
-    layer, x = found
-    inputs, outputs = x.shape[3], value.shape[3]
-    depth = 16 if not layer.is_pointwise else 64 if g.target.family == "u85" else 32
-    if value.inputs[0].attrs.get("settled") or layer.depthwise or layer.weight.numel() > _MAX_PRICED_WEIGHTS:
-        return None
-    if max(layer.stride) > MAX_STRIDE or max(layer.dilation) > MAX_DILATION:
-        return None
-    forms = [lambda x: layer.build(g, x)]
-    for count in (1, 2, 4, 8) if inputs < depth or outputs < 8 else ():
-        cell = count * layer.stride[1]
-        if (
-            cell > 1
-            and x.shape[2] % cell == value.shape[2] % count == 0
-            and (inputs * cell < 2 * depth or outputs * count <= 8)
-        ):
-            forms.append(_folded_width(g, layer, count))
-    if inputs * layer.kernel[1] <= 8 and layer.kernel[1] > 1:
-        forms += [_gathered(g, layer, rows) for rows in {False, layer.stride[0] > 1}]
-    if layer.is_pointwise and x.shape[1] > 1 and x.shape[2] % 2:  # it also takes positions in pairs
-        forms.append(lambda x: layer.build(g, g.reshape(x, (1, 1, -1, inputs))))
-    if len(forms) == 1 or not (choice := g.cheapest(layer.geometry, x, forms)):
-        return None
-    y = forms[choice](x)
-    y.inputs[0].attrs["settled"] = True
-    g.has_reshaped = True
-    return y
-
-
-@rewrites("npu", "RESCALE")
-def keep_image_shapes(g: NpuRewriter, value: Value) -> Value | None:
-    """a 1x1 convolution on a tall image's pixels laid in rows -> one on the image, which Vela can cascade"""
-    x = value.inputs[0].inputs[0] if value.inputs[0].op == "CONV2D" else None
-    if x is None or not g.private(x, "RESHAPE") or value.inputs[0].attrs.get("settled"):
-        return None
-    (image,) = x.inputs
-    is_taller = len(image.shape) == 4 and image.shape[::3] == x.shape[::3] and image.shape[1] > x.shape[1]
-    if not is_taller or (found := Convolution.match(value)) is None or not found[0].is_pointwise:
-        return None
-    if g.reshapes:  # rows fill the MAC array better, so both forms are tried
-        g.has_reshaped = True
-        return None
-    return found[0].build(g, g.relabel(image, x.encoding))
 
 
 @rewrites("npu", "TRANSPOSE")

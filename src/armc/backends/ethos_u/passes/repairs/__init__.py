@@ -1,5 +1,6 @@
 """The passes that a right command stream needs. docs/vela-faults.md gives the fault behind each."""
 
+from armc.backends.ethos_u.passes.bools import read_as_flag
 from armc.backends.ethos_u.passes.repairs import barriers, int32, rescales, sharing, sizes, tables
 from armc.backends.ethos_u.passes.rewriter import NpuRewriter
 from armc.registry import Tally
@@ -34,5 +35,7 @@ _U85 = (sizes.split_gathers, *_COMMON, barriers.copy_before_reverse, tables.unch
 
 def repair(g: NpuRewriter, tally: Tally) -> None:
     """No other pass may follow, since it could undo a repair."""
+    for y in g.graph.outputs if g.target.family != "u85" else ():
+        read_as_flag(y)  # an input that no operator reads has not been converted
     g.run(_U85 if g.target.family == "u85" else _U55, tally)
     g.run([rescales.multiply_in_16_bits], tally)
