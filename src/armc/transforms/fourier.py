@@ -32,56 +32,59 @@ _WORTH = 0.8  # of the dense layer's cycles; the tensor between the stages adds 
 
 @dataclass(frozen=True)
 class Factors:
-    """Bin k of part s has the weights `sum(slow[k % period][j] * fast[s, k, j] for j in (0, 1))`."""
+    """Bin k of part s has the weights `sum(slow[wave_of[k]][j] * fast[s, k, j] for j in (0, 1))`."""
 
-    slow: list[Tensor]  # for each residue [1 or 2, blocks, columns]; residues with one sinusoid share one tensor
+    slow: list[Tensor]  # each [1 or 2, blocks, columns]: a cosine and, unless it is zero, a sine
     fast: Tensor  # [parts, bins, 2, columns]
-
-    @property
-    def period(self) -> int:
-        return len(self.slow)
+    wave_of: Tensor
+    groups: list[Tensor]  # of the bins that one layer computes, which have one slow wave
 
     @property
     def columns(self) -> int:
         return self.fast.shape[3]
 
-    def of_residue(self, residue: int) -> Tensor:
+    def wave(self, group: Tensor) -> int:
+        return int(self.wave_of[group[0]])
+
+    def weights(self, group: Tensor) -> Tensor:
         """[parts, its bins, sinusoids * columns]"""
-        return self.fast[:, residue :: self.period, : len(self.slow[residue])].flatten(2)
+        return self.fast[:, group, : len(self.slow[self.wave(group)])].flatten(2)
 
 
-def _factored(kernels: Tensor, columns: int, period: int) -> Factors | None:
-    """`kernels` is [parts, bins, taps]. The squares of a cosine and a sine add up to that of the window."""
+def _factored(kernels: Tensor, columns: int, period: int, in_order: bool) -> Factors | None:
+    """`kernels` is [parts, bins, taps]. The squares of a cosine and a sine add up to that of the window.
+
+    If the bins must stay `in_order`, the groups are their residues, which one transpose interleaves.
+    """
     blocks = kernels.double().unflatten(2, (-1, columns))
     window = blocks.square().sum((0, 1)).sqrt()
     angles = 2 * math.pi / period * torch.outer(torch.arange(period // 2 + 1.0).double(), torch.arange(len(window)))
     waves = torch.stack([angles.cos(), angles.sin()], 1)[..., None] * window / window.max()
-    waves = waves.where(waves.abs() > 1e-12, 0)
-    kept = [wave[wave.flatten(1).any(1)].float() for wave in waves]
+    waves = waves.where(waves.abs() > 1e-12, 0).nan_to_num(0)
     inverses = torch.linalg.pinv(waves.permute(0, 3, 2, 1), rtol=1e-9)
-    slow, fast = [], torch.zeros(*kernels.shape[:2], 2, columns)
-    for residue in range(period):
-        wanted = blocks[:, residue::period]
-        fits = torch.einsum("qcjm,skmc->qskjc", inverses, wanted)
-        errors = (torch.einsum("qskjc,qjmc->qskmc", fits, waves) - wanted).abs().flatten(1).amax(1)
-        if errors.min() > _EXACT * kernels.abs().max():
+    fast, wave_of = torch.zeros(*kernels.shape[:2], 2, columns), torch.zeros(kernels.shape[1], dtype=torch.int64)
+    for some in torch.arange(kernels.shape[1]).split(16):  # a few at a time, because most layers fail on the first
+        fits = torch.einsum("qcjm,skmc->kqsjc", inverses, blocks[:, some])
+        misses = torch.einsum("kqsjc,qjmc->qskmc", fits, waves) - blocks[:, some]
+        errors, wave_of[some] = misses.abs().amax((1, 3, 4)).min(0)
+        if errors.max() >= _EXACT * kernels.abs().max():
             return None
-        slow.append(kept[errors.argmin()])
-        fast[:, residue::period] = fits[errors.argmin()]
-    return Factors(slow, fast)
+        fast[:, some] = fits[torch.arange(len(some)), wave_of[some]].transpose(0, 1).float()
+    labels = torch.arange(len(wave_of)) % period if in_order else wave_of
+    groups = [(labels == label).nonzero().flatten() for label in labels.unique()]
+    if any(len(wave_of[group].unique()) > 1 for group in groups):
+        return None
+    return Factors([wave[wave.flatten(1).any(1)].float() for wave in waves], fast, wave_of, groups)
 
 
-def _candidates(kernels: Tensor, hop: int) -> Iterator[Factors]:
+def _candidates(kernels: Tensor, hop: int, in_order: bool = True) -> Iterator[Factors]:
     _, bins, taps = kernels.shape
     kernels = F.pad(kernels, (0, -taps % hop))
     for points in sorted({taps, 2 * bins - 2}) if min(taps, 2 * bins) >= _FEWEST_POINTS else ():
         for period in (period for period in _PERIODS if points % period == 0 and 2 * period <= bins):
             columns = points // period
-            if (
-                columns >= 8
-                and hop % columns == taps % columns == 0
-                and (factors := _factored(kernels, columns, period))
-            ):
+            fits = columns >= 8 and hop % columns == taps % columns == 0
+            if fits and (factors := _factored(kernels, columns, period, in_order)):
                 yield factors
 
 
@@ -107,7 +110,7 @@ def _like(y: Tensor, layer: Node) -> Tensor:
 
 
 def _analysis(x: Tensor, factors: Factors, layers: Sequence[Any], hop: int, in_order: bool) -> list[Tensor]:
-    """What each of the layers gives. Unless `in_order`, its bins come residue by residue."""
+    """What each of the layers gives. Unless `in_order`, its bins come group by group."""
     rows, bins = factors.slow[0].shape[1] * factors.columns // hop, factors.fast.shape[1]
     batch = 1
     if layers[0].target is aten.conv2d.default:
@@ -117,20 +120,20 @@ def _analysis(x: Tensor, factors: Factors, layers: Sequence[Any], hop: int, in_o
         x = _resized(x.reshape(batch, -1, factors.columns), 1, needed)
     blocks = x.reshape(batch, -1, hop // factors.columns, factors.columns).permute(0, 3, 1, 2)
     columns = {
-        id(waves): _joined([_convolved(blocks, wave.T.reshape(factors.columns, 1, rows, -1)) for wave in waves])
-        for waves in {id(waves): waves for waves in factors.slow}.values()
+        wave: _joined([_convolved(blocks, w.T.reshape(factors.columns, 1, rows, -1)) for w in factors.slow[wave]])
+        for wave in factors.wave_of.unique().tolist()
     }
-    most, results = math.ceil(bins / factors.period), []
+    most, results = len(factors.groups[0]), []
     for part, layer in enumerate(layers):
         pieces = []
-        for residue, waves in enumerate(factors.slow):
-            weight, bias = factors.of_residue(residue)[part], layer.args[2].meta["val"][residue :: factors.period]
+        for group in factors.groups:
+            weight, bias = factors.weights(group)[part], layer.args[2].meta["val"][group]
             if in_order:
                 weight, bias = _resized(weight, 0, most), _resized(bias, 0, most)
-            pieces.append(_convolved(columns[id(waves)], weight[..., None, None], bias))
+            pieces.append(_convolved(columns[factors.wave(group)], weight[..., None, None], bias))
         y = _joined(pieces)
         if in_order:
-            y = y.reshape(batch, factors.period, most, -1).permute(0, 2, 1, 3).reshape(y.shape)
+            y = y.reshape(batch, len(pieces), most, -1).permute(0, 2, 1, 3).reshape(y.shape)
         results.append(_like(_resized(y, 1, bins), layer))
     return results
 
@@ -138,18 +141,20 @@ def _analysis(x: Tensor, factors: Factors, layers: Sequence[Any], hop: int, in_o
 def _synthesis(x: Tensor, factors: Factors, layer: Any) -> list[Tensor]:
     """The same two stages, transposed and in the other order."""
     parts, bins = factors.fast.shape[:2]
-    most, hop = math.ceil(bins / factors.period), shape_of(layer)[channel_axis(layer)]
+    period, most = len(factors.groups), len(factors.groups[0])
+    hop = shape_of(layer)[channel_axis(layer)]
     if layer.target is aten.linear.default:
         x = x.reshape(1, -1, parts * bins).permute(0, 2, 1)
     batch, frames = len(x), x.shape[-1]
-    grid = _resized(x.reshape(batch, parts, bins, frames), 2, most * factors.period)
-    grid = grid.reshape(batch, parts * most, factors.period, frames).permute(0, 2, 1, 3).reshape(batch, -1, frames, 1)
-    sinusoids, pieces = list({id(waves): waves for waves in factors.slow}.values()), []
-    for waves in sinusoids:
-        residues = [residue for residue, other in enumerate(factors.slow) if other is waves]
+    grid = _resized(x.reshape(batch, parts, bins, frames), 2, most * period)
+    grid = grid.reshape(batch, parts * most, period, frames).permute(0, 2, 1, 3).reshape(batch, -1, frames, 1)
+    sinusoids, pieces = [], []
+    for wave in factors.wave_of.unique().tolist():
+        residues = [residue for residue, group in enumerate(factors.groups) if factors.wave(group) == wave]
         inputs = [aten.slice.Tensor(grid, 1, at * parts * most, (at + 1) * parts * most, 1) for at in residues]
-        weight = torch.cat([_resized(factors.of_residue(residue), 1, most).flatten(0, 1) for residue in residues])
+        weight = torch.cat([_resized(factors.weights(factors.groups[at]), 1, most).flatten(0, 1) for at in residues])
         pieces.append(_convolved(_joined(inputs), weight.T[..., None, None]))
+        sinusoids.append(factors.slow[wave])
     columns = _joined(pieces).reshape(batch, -1, factors.columns, frames).permute(0, 2, 3, 1)
     taps = torch.cat(sinusoids).unflatten(1, (-1, hop // factors.columns)).flip(1).permute(2, 3, 1, 0)
     biases = layer.args[2].meta["val"].reshape(len(taps), -1)
@@ -208,12 +213,12 @@ def _factor_analysis(layers: Sequence[Any], hardware: Hardware) -> bool:
     if kernels.dim() > 3 and kernels.shape[2] > 1:
         return False
     hop = layers[0].args[3][1] if kernels.dim() > 3 else kernels.shape[2]
-    bank, options = _filter_after(layers), list(_candidates(kernels.flatten(2), hop))
+    bank = _filter_after(layers)
+    options = list(_candidates(kernels.flatten(2), hop, in_order=bank is None))
     forms = [partial(_analysis, factors=each, layers=layers, hop=hop, in_order=bank is None) for each in options]
     best = _replace(layers, forms, hardware)
     if best is not None and bank is not None:
-        order = (torch.arange(kernels.shape[1]) % options[best].period).argsort(stable=True)
-        set_constant(bank, bank.meta["val"][:, order])
+        set_constant(bank, bank.meta["val"][:, torch.cat(options[best].groups)])
     return best is not None
 
 
