@@ -186,7 +186,13 @@ def test_labels_may_be_a_column_of_a_table(text, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("file,label\n10.png,0\n2.png,1", "another order"), ("a,b\n0,1\n1,0", "2 columns")]
+    ("text", "message"),
+    [
+        ("file,label\n10.png,0\n2.png,1", "another order"),
+        ("a,b\n0,1\n1,0", "2 columns"),
+        ("id,label\n0,1\n1,N/A", "'N/A' among"),
+        ("id,name\n0,cat\n1,dog", "0 columns"),
+    ],
 )
 def test_a_table_of_labels_that_could_be_misread_is_refused(text, message, tmp_path):
     (tmp_path / "truth.csv").write_text(text)

@@ -47,12 +47,19 @@ def _from_text(path: Path) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     delimiter = next((mark for mark in ",;\t" if mark in lines[0]), " ")
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    rows = [row for row in rows if any(row)]
+    if odd := next((row for row in rows if len(row) != len(rows[-1])), None):
+        raise InputError(f"{path} has the row {delimiter.join(odd)!r}, which is unlike its last. Remove it.")
     has_headings = not any(map(_NUMBER.fullmatch, rows[0]))
+    headings = [cell.lower() for cell in rows[0]]
     columns = list(zip(*(rows[1:] if has_headings else rows), strict=True))
-    numeric = [place for place, column in enumerate(columns) if all(map(_NUMBER.fullmatch, column))]
-    named = [place for place in numeric if re.match(r"label|class|target|y$", rows[0][place].lower())]
-    if len(chosen := named or numeric) != 1:
+    numeric = [at for at, column in enumerate(columns) if any(map(_NUMBER.fullmatch, column))]
+    numeric = [at for at in numeric if headings[at] not in ("", "id", "index")]
+    chosen = [at for at in numeric if re.match(r"label|class|target|y$", headings[at])] or numeric
+    if len(chosen) != 1:
         raise InputError(f"{path} has {len(chosen)} columns that could be class indices. Give one, headed 'label'.")
+    if wrong := [cell for cell in columns[chosen[0]] if not _NUMBER.fullmatch(cell)]:
+        raise InputError(f"{path} has {wrong[0]!r} among its labels. Give a class index in each row.")
     for names in (column for column in columns if all(Path(cell).suffix[1:2].isalpha() for cell in column)):
         if list(names) != sorted(names, key=natural_order):
             raise InputError(
