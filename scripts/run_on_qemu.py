@@ -22,7 +22,7 @@ from armc.artifacts.tensors import decode, encode, model_shape
 from armc.backends.ethos_u import emulator
 from armc.frontend.data import samples_from
 
-STAND_IN = Path(__file__).with_name("firmware")
+STAND_IN = Path(__file__).resolve().with_name("firmware")
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wundef", "-pedantic", "-Werror"]
 CORTEX_M55 = ["arm-none-eabi-gcc", "-std=c99", "-Os", "-mcpu=cortex-m55", "-mfloat-abi=hard"]
 # The vector table is where the core looks for it. The rest is in the DDR, which has room for any model.
@@ -141,13 +141,16 @@ class Firmware:
 
 def memory_used(source, folder):
     """The bytes of code, constants and RAM in the model's object file, without the self-test and its vectors."""
-    command = [*CORTEX_M55, "-ffunction-sections", "-fdata-sections", f"-I{STAND_IN}", "-c", source]
-    subprocess.run([*command, "-o", folder / "model.o"], check=True)
-    listing = subprocess.run(
-        ["arm-none-eabi-size", "-A", folder / "model.o"], check=True, capture_output=True, text=True
-    )
-    rows = [line.split() for line in listing.stdout.splitlines() if line.startswith(".")]
-    sizes = {name: int(size) for name, size, _ in rows if not name.endswith("_self_test") and "_vector" not in name}
+
+    def tool(*command):
+        return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    tool(*CORTEX_M55, "-ffunction-sections", "-fdata-sections", f"-I{STAND_IN}", "-c", source.resolve(), "-o", "all.o")
+    symbols = tool("arm-none-eabi-nm", "--extern-only", "--defined-only", "--format=just-symbols", "all.o").split()
+    kept = [f"--undefined={symbol}" for symbol in symbols if not symbol.endswith("_self_test")]
+    tool("arm-none-eabi-ld", "--relocatable", "--gc-sections", *kept, "all.o", "-o", "kept.o")
+    rows = [line.split() for line in tool("arm-none-eabi-size", "-A", "kept.o").splitlines() if line.startswith(".")]
+    sizes = {name: int(size) for name, size, _ in rows}
     kinds = (".text", ".rodata", (".data", ".bss"))
     return [sum(size for name, size in sizes.items() if name.startswith(kind)) for kind in kinds]
 
