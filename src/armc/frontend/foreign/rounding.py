@@ -44,8 +44,12 @@ def grid_of(x: Tensor) -> Grid | None:
     return Grid(*node.args[1:5]) if node.target is OPS.dequantize_per_tensor.default else None
 
 
-def largest(grid: Grid) -> float:
-    return max(grid.high - grid.zero_point, grid.zero_point - grid.low) * grid.scale
+def largest(x: Tensor) -> float | None:
+    """The magnitude that a constant or quantized tensor cannot exceed."""
+    if not isinstance(x, Symbol):
+        return x.abs().max().item()
+    grid = grid_of(x)
+    return None if grid is None else max(grid.high - grid.zero_point, grid.zero_point - grid.low) * grid.scale
 
 
 def in_16_bits(x: Tensor, bound: float) -> Tensor:
@@ -54,8 +58,7 @@ def in_16_bits(x: Tensor, bound: float) -> Tensor:
 
 def finer(y: Tensor, x: Tensor, gain: float = 1) -> Tensor:
     """If `x` is quantized, gives 16 bits to a step `y` that is at most `gain` times as large."""
-    grid = grid_of(x)
-    return y if grid is None else in_16_bits(y, gain * largest(grid))
+    return in_16_bits(y, gain * bound) if grid_of(x) and (bound := largest(x)) else y
 
 
 def softmax(x: Tensor, dim: int, beta: float = 1) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from armc.frontend.foreign import indexing, rounding
 from armc.frontend.foreign.operands import divided, numbers, power, product, require
 from armc.frontend.tflite.table import OPERATORS, Operator, reads, without_options
+from armc.graph.symbol import Symbol
 
 _NAMED_ALIKE = "ABS ADD ATAN2 CEIL COS EXP FLOOR GREATER GREATER_EQUAL LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT"
 _NAMED_ALIKE += " LOGICAL_OR MAXIMUM MINIMUM MUL NEG NOT_EQUAL RELU ROUND RSQRT SIGN SIN SQRT SQUARE SUB TANH"
@@ -69,10 +70,9 @@ OPERATORS |= {
 
 @reads("SQUARED_DIFFERENCE")
 def squared_difference(_: Any, x: Tensor, y: Tensor) -> Tensor:
-    grids = list(map(rounding.grid_of, (x, y)))
-    difference = x - y
-    if grids[0] and grids[1]:
-        difference = rounding.in_16_bits(difference, rounding.largest(grids[0]) + rounding.largest(grids[1]))
+    difference, first, second = x - y, rounding.largest(x), rounding.largest(y)
+    if first is not None and second is not None and isinstance(difference, Symbol):
+        difference = rounding.in_16_bits(difference, first + second)
     return difference * difference
 
 
