@@ -31,7 +31,7 @@ _BUILDS = 6  # in each search
 _TRAININGS = 2
 _CLOSE = 0.985  # of a limit
 _HOPELESS = 1.5  # times a limit, by prediction
-_FLOAT_SHARE = 0.85  # of the training steps
+_QUANTIZED_STEPS = 0.2  # of all, at most; each takes as long as five in float
 _RECOVERED = 0.2  # the share of a cut's noise that training leaves, roughly
 
 
@@ -94,9 +94,10 @@ class Search:
     def recipe(self, plan: Plan, is_trained: bool = False) -> Recipe:
         cuts = tuple(cut for cut in self._noises if plan.cuts.get(cut.place) == cut)
         steps = self.settings.qat_steps if is_trained else 0
-        in_float = round(_FLOAT_SHARE * steps) if cuts else 0
+        quantized = math.ceil(steps * _QUANTIZED_STEPS * plan.precision.noise / plan.noise)
+        in_float = steps - quantized if cuts else 0
         return Recipe(
-            cuts=cuts, quantization_sqnr=plan.precision.sqnr, float_steps=in_float, quantized_steps=steps - in_float
+            cuts=cuts, quantization_sqnr=plan.precision.sqnr, float_steps=in_float, quantized_steps=quantized
         )
 
     def make(self, recipe: Recipe) -> Candidate | None:
