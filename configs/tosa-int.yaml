@@ -20,11 +20,11 @@ add:
     - fold-channel-shuffles
     - merge-layers
     - move-layers-to-fewer-positions
-    - remove-dead-channels
-    - negate-steep-channels
     - keep-dynamic-range
     - amplify-quiet-bands
     - factor-fourier-transforms
+    - remove-dead-channels
+    - negate-steep-channels
     - rotate-streams
     - split-by-range
     - equalize-channels
