@@ -83,6 +83,29 @@ def test_channels_that_others_can_stand_for_go_first(reader):
     assert noise(graph, model, x[500:]) < 1e-3
 
 
+class Attention(nn.Module):
+    """Written out, with one projection for the queries, keys and values."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out_proj = nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).reshape(1, -1, 3, 4, 8).permute(2, 0, 3, 1, 4).unbind(0)
+        return self.out_proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("build", [Attention, lambda: nn.TransformerEncoderLayer(32, 4, 16, batch_first=True)])
+def test_the_head_that_nothing_reads_goes(build):
+    model, x = build(), torch.randn(96, 1, 6, 32)
+    getattr(model, "self_attn", model).out_proj.weight[:, 8:16] = 0
+    survey = surveyed(model, x[:64])
+    (cut,) = (cut for cut in survey.anatomy.cuts() if cut.kind == "heads" and cut.keep == 3)
+    graph = cut_graph(survey, [cut])
+    assert (32, 24) in [weight.shape[:2] for weight in weights(graph)]
+    assert noise(graph, model, x[64:]) < 1e-5
+
+
 def test_a_weight_of_low_rank_becomes_two_layers():
     model, x = nn.Sequential(nn.Conv2d(8, 32, 3, 2, 1)), torch.randn(96, 1, 8, 8, 8)
     model[0].weight.copy_((torch.randn(32, 8) @ torch.randn(8, 72)).reshape(32, 8, 3, 3))

@@ -7,7 +7,7 @@ from armc.artifacts.compression import Figures, Recipe
 from armc.report.compression import cells_of
 from armc.report.layout import number, plain, section, whole, wrapped
 
-_MEANS = {"channels": "channels", "sparse": "2:4", "rank": "low rank", "block": "blocks"}
+_MEANS = {"channels": "channels", "heads": "heads", "sparse": "2:4", "rank": "low rank", "block": "blocks"}
 
 
 class Point(Figures):

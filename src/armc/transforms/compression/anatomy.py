@@ -14,9 +14,10 @@ from armc.graph.channels import mixes_channels, shared_layers
 from armc.graph.primitives import WEIGHTED, channel_axis
 from armc.graph.symbol import aten, is_constant, origin_of, shape_of
 from armc.transforms.compression.cut import Cut
-from armc.transforms.thinning.groups import FIXED, ChannelGroups
+from armc.transforms.compression.heads import HeadGroups
+from armc.transforms.thinning.groups import FIXED
 
-BRICK = 8  # channels; every Ethos-U's MAC array works in multiples of it
+_BRICK = 8  # channels; every Ethos-U's MAC array works in multiples of it
 _MOST_SIZES = 12
 _MOST_COLUMNS = 4800  # of a layer's weights; refitting takes time with the cube of it
 
@@ -28,6 +29,10 @@ class ChannelSet:
     groups: Tensor
     tensors: dict[Node, int]  # with the channels that each group has in it
     readers: list[Any]
+
+    @property
+    def are_heads(self) -> bool:
+        return any(node.target in (aten.bmm.default, aten.softmax.int) for node in self.tensors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +47,7 @@ class Block:
 
 class Anatomy:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.groups = graph, ChannelGroups(graph)
+        self.graph, self.groups = graph, HeadGroups(graph)
         self.names = _names(graph)
         shared = shared_layers(graph)
         self.free = [node for node in self.names if node not in shared and _has_free_weights(node)]
@@ -54,10 +59,13 @@ class Anatomy:
         """All that are worth pricing; those of one place come mildest first."""
         for name, each in self.sets.items():
             count = len(each.groups)
-            yield from (Cut(kind="channels", layer=name, keep=keep, of=count) for keep in _sizes_below(count))
+            if each.are_heads and not self.groups.splits.isdisjoint(each.tensors):
+                yield from (Cut(kind="heads", layer=name, keep=keep, of=count) for keep in _heads_below(count))
+            elif self.groups.splits.isdisjoint(each.tensors):
+                yield from (Cut(kind="channels", layer=name, keep=keep, of=count) for keep in _sizes_below(count))
         for name, layer in self.layers.items():
             outputs, inputs, *kernel = shape_of(layer.args[1])
-            if inputs % BRICK == 0:
+            if inputs % _BRICK == 0:
                 yield Cut(kind="sparse", layer=name)
             columns = inputs * math.prod(kernel)
             for rank in _sizes_below(min(outputs, columns)):
@@ -66,7 +74,7 @@ class Anatomy:
         yield from (Cut(kind="block", layer=name) for name in self.blocks)
 
     def has(self, cut: Cut) -> bool:
-        if cut.kind == "channels":
+        if cut.removes_channels:
             return cut.layer in self.sets and len(self.sets[cut.layer].groups) == cut.of
         return cut.layer in (self.blocks if cut.kind == "block" else self.layers)
 
@@ -131,6 +139,10 @@ def _can_refit(layer: Any) -> bool:
     return mixes_channels(layer, channel_axis(layer)) and math.prod(shape_of(layer.args[1])[1:]) <= _MOST_COLUMNS
 
 
+def _heads_below(count: int) -> list[int]:
+    return list(reversed(range(2, count))) if count <= 2 * _MOST_SIZES else _sizes_below(count)
+
+
 def _sizes_below(count: int) -> list[int]:
-    step = BRICK if count <= BRICK * _MOST_SIZES else 2 * BRICK * math.ceil(count / (2 * BRICK * _MOST_SIZES))
+    step = _BRICK if count <= _BRICK * _MOST_SIZES else 2 * _BRICK * math.ceil(count / (2 * _BRICK * _MOST_SIZES))
     return list(reversed(range(step, count, step)))

@@ -12,7 +12,7 @@ from torch.fx import Node
 from armc.graph.primitives import WEIGHTED, channel_axis, is_depthwise
 from armc.graph.symbol import aten, is_constant, origin_of, shape_of
 from armc.measure.hardware import Hardware, elements
-from armc.transforms.compression.anatomy import BRICK, Anatomy
+from armc.transforms.compression.anatomy import Anatomy
 from armc.transforms.compression.cut import Cut
 
 Place = tuple[str, str]
@@ -94,7 +94,7 @@ class CostModel:
 
     def _share(self, x: Node, cuts: list[Cut]) -> float:
         """Of a tensor's channels that remain."""
-        thinned = [cut for cut in cuts if cut.kind == "channels" and x in self.anatomy.sets[cut.layer].tensors]
+        thinned = [cut for cut in cuts if cut.removes_channels and x in self.anatomy.sets[cut.layer].tensors]
         lost = sum(((cut.of or 0) - (cut.keep or 0)) * self.anatomy.sets[cut.layer].tensors[x] for cut in thinned)
         return 1 - lost / len(self.anatomy.groups.tracks[x].groups) if lost else 1.0
 
@@ -109,9 +109,8 @@ class CostModel:
             flash, cycles = np.sum([self._layer(shape) for shape in self._shapes(node, cuts)], 0)
         elif node.target in WEIGHTED:
             flash = elements(node.args[1]) * self.bits / 8
-        elif track := self.anatomy.groups.tracks.get(node):
-            bricks = len(track.groups) / BRICK
-            cycles *= math.ceil(round(bricks * self._share(node, cuts), 3)) / math.ceil(bricks)
+        else:
+            cycles *= self._share(node, cuts)
         return np.array([float(live) ** _PEAK, flash, cycles])
 
     def _shapes(self, layer: Any, cuts: list[Cut]) -> list[LayerShape]:

@@ -12,10 +12,11 @@ from armc.graph.driver import erase_unused
 from armc.graph.evaluation import apply
 from armc.graph.symbol import aten, call, copy_graph, inputs_of, is_constant, shape_of, sole_user, tensor_of
 from armc.transforms.compression.cut import Cut
+from armc.transforms.compression.heads import HeadGroups
 from armc.transforms.compression.regression import covariance_of, directions, refitted, rows_of, two_of_four
 from armc.transforms.compression.survey import Survey, taps_of, weight_of
 from armc.transforms.editing import replace_node
-from armc.transforms.thinning.groups import ChannelGroups, remove_channels, set_operand
+from armc.transforms.thinning.groups import remove_channels, set_operand
 
 Values = dict[Any, Tensor]
 
@@ -34,7 +35,7 @@ def cut_graph(survey: Survey, cuts: Collection[Cut]) -> Graph:
     refits = operation.refits() if cuts else {}
     graph = copy_graph(anatomy.graph)
     twins: dict[Node, Any] = dict(zip(anatomy.graph.nodes, graph.nodes, strict=True))
-    groups = ChannelGroups(graph)
+    groups = HeadGroups(graph)
     for layer, refit in refits.items():
         for constant, value in zip(twins[layer].args[1:3], (refit.weight, refit.bias), strict=True):
             set_operand(twins[layer], constant, value)
@@ -71,7 +72,7 @@ class _Operation:
     def __init__(self, survey: Survey, cuts: Collection[Cut]) -> None:
         self.survey, anatomy = survey, survey.anatomy
         self.kept = torch.ones(anatomy.groups.count, dtype=torch.bool)
-        for cut in (cut for cut in cuts if cut.kind == "channels"):
+        for cut in (cut for cut in cuts if cut.removes_channels):
             self.kept[survey.removed_groups(cut)] = False
         self.forms = {anatomy.layers[cut.layer]: cut for cut in cuts if cut.kind in ("sparse", "rank")}
         blocks = [block for name, block in anatomy.blocks.items() if Cut(kind="block", layer=name) in cuts]

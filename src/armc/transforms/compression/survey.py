@@ -108,7 +108,7 @@ class Survey:
     def _estimates(self, cuts: Sequence[Cut]) -> list[_Estimate]:
         """For cuts of one kind in one place."""
         kind, name = cuts[0].kind, cuts[0].layer
-        if kind == "channels":
+        if cuts[0].removes_channels:
             return self._thin(name, cuts)
         if kind == "block":
             return [_Estimate(1.0)]
