@@ -1,6 +1,7 @@
 """What an operator asks of its operands, and arithmetic that differs from PyTorch's in its types."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from armc.errors import CannotLowerError
 from armc.frontend.files import MAX_INPUT_ELEMENTS, MAX_STEPS
+from armc.frontend.foreign.recording import Skipped
 from armc.graph.symbol import Symbol, is_constant
 
 
@@ -57,8 +59,12 @@ def product(x: Tensor, dims: list[int], keep: bool) -> Tensor:
     return x
 
 
-def either(condition: Tensor, then: list[Tensor], otherwise: list[Tensor]) -> list[Tensor]:
+def either(condition: Tensor, then: Callable[[], list[Tensor]], otherwise: Callable[[], list[Tensor]]) -> list[Tensor]:
     """The results of a branch on the data, of which both sides are computed."""
-    pairs = list(zip(then, otherwise, strict=True))
+    try:
+        pairs = list(zip(then(), otherwise(), strict=True))
+    except Skipped:
+        reason = "it depends on an input, so both of its sides must run; export the model with that input fixed"
+        raise CannotLowerError(reason) from None
     require(all(a.shape == b.shape for a, b in pairs), "a choice between shapes that depends on the data")
     return [torch.where(condition.reshape(()), a, b) for a, b in pairs]

@@ -114,7 +114,7 @@ def rnn(*operands: Any, **attributes: Any) -> list[Tensor]:
 def branch(condition: Tensor, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, context: Context) -> Any:
     if is_constant(condition):
         return context.run(then_branch if condition.item() else else_branch, [])
-    return either(condition, context.run(then_branch, []), context.run(else_branch, []))
+    return either(condition, lambda: context.run(then_branch, []), lambda: context.run(else_branch, []))
 
 
 @reads("Loop")

@@ -1,5 +1,6 @@
 """A TensorFlow Lite file as a network."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -131,7 +132,7 @@ class _Reader:
         sides = (options.thenSubgraphIndex, options.elseSubgraphIndex)
         if is_constant(condition):
             return self._called(sides[0] if condition.item() else sides[1], operands)
-        return either(condition, *(self._called(side, operands) for side in sides))
+        return either(condition, *(functools.partial(self._called, side, operands) for side in sides))
 
     def _while(self, options: Any, *operands: Tensor) -> list[Tensor]:
         carried = list(operands)
