@@ -13,11 +13,11 @@ from armc.tosa.builder import Builder
 from armc.tosa.convolution import Convolution
 from armc.tosa.executor import Executor
 from armc.tosa.flatbuffer import serialize
-from armc.tosa.ir import BOOL, INT32, Graph
+from armc.tosa.ir import BOOL, INT32, INT48, Graph
 from armc.tosa.noise import Example
 
 from .streams import PROFILES, Setting, Subject, random_setting, random_subject
-from .vela_faults import FAULTS, INT8
+from .vela_faults import FAULTS, INT8, INT16, convolved
 
 LEFT_TO_THE_SEARCH = {"overwritten_rows"}
 
@@ -42,6 +42,14 @@ def test_random_graphs(bench, first):
     for (seed, subject), family in itertools.product(subjects.items(), ("u55", "u65", "u85")):
         verdict = bench.judge(subject, random_setting(seed, family))
         assert verdict.kind in ("right", "refused", "cascade"), (seed, family, verdict.reason)
+
+
+def test_stripes_do_not_part_an_accumulator_from_its_rescale(bench):
+    g = Builder()
+    x = g.input((1, 30, 16, 4), INT16)
+    graph = Graph([x], [convolved(convolved(x, 32, pad=(2, 0, 0, 0)), 4, (3, 3))])
+    forms = alternatives(graph, bench.vela("ethos-u85"), PROFILES["u85"].passes("npu"), Tally())
+    assert not [y for form in forms for y in form.graph.operators() if y.op == "SLICE" and y.dtype is INT48]
 
 
 EDGES = torch.tensor([-(2**31), 1 - 2**31, -(2**30) - 1, -(2**30), -5, -1, 0, 1, 4, 2**30, 2**31 - 2, 2**31 - 1]).int()

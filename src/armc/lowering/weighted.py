@@ -37,7 +37,7 @@ def _layer(g: Context, x: View, **geometry: Any) -> Convolution:
         return Convolution(filters.to(g.out.dtype), offsets.to(g.out.dtype), None, g.out, **geometry)
     units = steps.double() * x.encoding.step
     # The NPU holds a bias in 40 bits, and an 8-bit layer's sum in 32.
-    offsets, limit = (offsets / units).round(), 2**38 if x.value.dtype is torch.int16 else 2**30
+    offsets, limit = (offsets / units).round(), 2**38 if x.value.dtype is torch.int16 else 2**31
     if offsets.abs().max() >= limit:
         raise CannotLowerError("its bias overflows the accumulator at the scales that the model brings")
     g.slack[g.node] = units.max().item() / g.out.scale / 2  # from rounding the bias

@@ -56,6 +56,8 @@ def needs(value: Value, rows: Rows) -> list[Rows | None] | None:
 def can_stripe(value: Value) -> bool:
     if not value.inputs or not is_image(value) or not is_image(value.inputs[0]) or value.shape[1] < 2:
         return False
+    if value.inputs[0].op in CONVOLUTIONS and not can_stripe(value.inputs[0]):  # an accumulator cannot be sliced
+        return False
     if value.op in WINDOWED:  # a stripe must not read padding alone
         windows = (_window(value, (row, row + 1)) for row in (0, value.shape[1] - 1))
         return all(last > 0 and first < value.inputs[0].shape[1] for first, last in windows)
