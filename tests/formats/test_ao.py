@@ -31,7 +31,9 @@ class Net(nn.Module):
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
         self.branch = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.LeakyReLU(0.2))
         self.add = torch.ao.nn.quantized.FloatFunctional()
-        self.rows = nn.Sequential(nn.Flatten(2), nn.Conv1d(8, 8, 3, 2, 1), nn.Hardswish(), nn.ReLU(inplace=True))
+        self.rows = nn.Sequential(
+            nn.Flatten(2), nn.Conv1d(8, 8, 3, 2, 1), nn.BatchNorm1d(8), nn.Hardswish(), nn.ReLU(inplace=True)
+        )
         self.head = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.ReLU6(), nn.Dropout(), nn.Linear(8, 6))
 
     def forward(self, x):
@@ -46,7 +48,9 @@ def trained(model):
 
 
 def eager(version=1, backend="qnnpack"):
-    model = quantization.QuantWrapper(quantization.fuse_modules_qat(Net(), ["stem.0", "stem.1", "stem.2"]))
+    model = quantization.QuantWrapper(
+        quantization.fuse_modules_qat(Net(), [["stem.0", "stem.1", "stem.2"], ["rows.1", "rows.2"]])
+    )
     model.qconfig = quantization.get_default_qat_qconfig(backend, version)
     return trained(quantization.prepare_qat(model)), quantization.convert
 

@@ -137,6 +137,17 @@ def test_shape_arithmetic_and_a_branch_on_it_are_computed_away(tmp_path):
     }
 
 
+def test_a_branch_on_the_data_computes_both_sides(tmp_path):
+    def branching(other):
+        then, otherwise = (graph_of([node(name, ["x"], [name])], {}, [name]) for name in ("Sin", other))
+        choice = node("If", ["is_positive"], ["y"], name="choice", then_branch=then, else_branch=otherwise)
+        return save(tmp_path, [node("Greater", ["x", "zero"], ["is_positive"]), choice], (1,), {"zero": np.float32(0)})
+
+    agrees_in_float(branching("Cos"))
+    with pytest.raises(UnsupportedError, match="If in choice: it depends on an input"):
+        load_model(str(branching("NonZero")))
+
+
 def test_a_loop_is_unrolled(tmp_path):
     nodes = [node("Identity", ["go"], ["again"]), node("Add", ["total", "x"], ["next"]), node("Sin", ["next"], ["row"])]
     body = graph_of(nodes, {"step": (), "go": (), "total": (2,)}, ["again", "next", "row"])

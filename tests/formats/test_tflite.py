@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from ai_edge_litert import schema_py_generated as schema
 
 import armc
 from armc.errors import InputError, UnsupportedError
@@ -163,6 +164,35 @@ def test_an_integer_operator_needs_no_data(tmp_path, name, constants, scale, opt
     operands = [g.input(IMAGE, "int8", 0.05, -7), *(g.constant(value, **fields) for value, fields in constants)]
     y = g.apply(name, operands, [g.tensor((), "int8", scale, -7)], **options)
     assert steps_from_runtime(g.save(tmp_path, y))[1] <= 2
+
+
+def test_16_bit_activations_keep_their_scales(tmp_path):
+    g = Graph()
+    weight, bias = g.constant(integers(8, 3, 3, 4), scale=0.004), integers(8, bound=10**6, dtype=np.int64)
+    operands = [g.input(IMAGE, "int16", 2**-14), weight, g.constant(bias, scale=0.004 * 2**-14)]
+    x = g.apply("CONV_2D", operands, [g.tensor((), "int16", 2**-12)], "Conv2D", **STRIDED)
+    assert steps_from_runtime(g.save(tmp_path, x))[1] <= 1
+    y = g.apply("SOFTMAX", [x], [g.tensor((), "int16", 2**-15)], "Softmax", beta=1.0)
+    assert steps_from_runtime(g.save(tmp_path, y))[1] <= 64  # both sides interpolate in tables
+
+
+def test_weights_with_a_zero_point_are_rounded_with_a_note(tmp_path):
+    g = Graph()
+    weight = g.constant(integers(8, 3, 3, 4).view(np.uint8), scale=0.004, zero_point=110)
+    bias = g.constant(integers(8, dtype=np.int32), scale=0.004 * 0.01)
+    operands = [g.input(IMAGE, "uint8", 0.01, 128), weight, bias]
+    y = g.apply("CONV_2D", operands, [g.tensor((), "uint8", 0.03, 120)], "Conv2D", **STRIDED)
+    build, steps = steps_from_runtime(g.save(tmp_path, y))
+    assert steps <= 1 and any("were rounded" in note for note in build.manifest.notes)
+
+
+def test_weights_of_4_bits_are_unpacked(tmp_path):
+    g = Graph()
+    weight = g.constant(integers(8, 8), scale=0.05)
+    g.graph.tensors[weight].type, g.graph.tensors[weight].shape = schema.TensorType.INT4, [8, 16]
+    operands = [g.input((1, 16), "int8", 0.01), weight]
+    y = g.apply("FULLY_CONNECTED", operands, [g.tensor((), "int8", 0.02)], "FullyConnected")
+    assert steps_from_runtime(g.save(tmp_path, y))[1] <= 1
 
 
 def test_weights_alone_in_integers_make_a_float_model(tmp_path):
