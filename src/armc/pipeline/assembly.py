@@ -44,8 +44,9 @@ def assemble(division: Division, attempt: Attempt, history: History, settings: S
         layers = describe.layers(compilation, settings.target, shares)
         manifest.layers += cliffs.with_bounds(layers, piece.piece.network.graph, settings.target)
     manifest.passes = describe.passes(tally)
+    routes = [note for piece in division.pieces for note in piece.route.notes()]  # some are known only by now
     manifest.notes = list(
-        dict.fromkeys([*history.notes, *attempt.notes, *(note for each in chosen for note in each.notes)])
+        dict.fromkeys([*history.notes, *routes, *attempt.notes, *(note for each in chosen for note in each.notes)])
     )
     manifest.notes += cliffs.notes(chosen, [piece.piece.network.graph for piece in attempt.pieces], settings.target)
     graphs = [each.tosa.content for each in chosen]

@@ -50,9 +50,8 @@ def run_stages[Result](
         while True:
             try:
                 division = divide(network, data, on_cpu, settings, backend)
-                notes_on_pieces = [note for piece in division.pieces for note in piece.route.notes()]
                 places = [str(Refusal(origin_of(node), "runs on the CPU.")) for node in sorted(on_cpu)]
-                history = History([*notes, *notes_on_pieces, *places], tally, stream)
+                history = History([*notes, *places], tally, stream)
                 return finish(Job(network, division, history, data.source == "calibration", settings, backend))
             except UnsupportedError as error:
                 refused = {node for node in network.graph.nodes if node.name in error.nodes}
