@@ -34,7 +34,7 @@ class Job:
 
     @cached_property
     def samples(self) -> Split:
-        return split(self.division.calibration)
+        return split(self.division.calibration, self.division.network.graph)
 
     @cached_property
     def classifier(self) -> int | None:

@@ -1,13 +1,11 @@
 """Builds of one model from exact to small, none of which another beats in everything."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from armc.artifacts.build import Build
 from armc.errors import InputError
 from armc.measure.score import noise_of
-from armc.pipeline.budgeting.candidates import Candidate, Job
+from armc.pipeline.budgeting.candidates import Job
 from armc.pipeline.budgeting.decision import check_request, recorded
 from armc.pipeline.budgeting.floor import Floor, asked_sqnr
 from armc.pipeline.budgeting.search import WORTH, Search
@@ -30,15 +28,9 @@ def frontier(job: Job, points: int) -> list[Build]:
     costs = np.array([np.log(search.planner.shares(plan)) @ worth for plan in plans])
     places = {int(np.abs(costs - aim).argmin()) for aim in np.linspace(0, costs[-1], points)} - {0}
     made = [search.make(search.recipe(plans[place], is_trained=True)) for place in sorted(places)]
-    found = [exact, *(each for each in made if each and not floor.shortfall(each))]
-    smaller = sorted((each for each in found[1:] if not _is_beaten(each, found)), key=lambda each: each.accuracy)
-    return [recorded(each, exact, Floor(min(floor.sqnr, exact.sqnr - 2))) for each in (exact, *reversed(smaller))]
-
-
-def _is_beaten(candidate: Candidate, others: Sequence[Candidate]) -> bool:
-    return any(
-        other.accuracy >= candidate.accuracy
-        and (other.used <= candidate.used).all()
-        and (other.used < candidate.used).any()
-        for other in others
-    )
+    found = [exact]
+    for each in sorted(filter(None, made), key=lambda each: each.accuracy, reverse=True):
+        is_beaten = any(other.accuracy >= each.accuracy and (other.used <= each.used).all() for other in found)
+        if not is_beaten and not floor.shortfall(each):
+            found.append(each)
+    return [recorded(each, exact, Floor(min(floor.sqnr, exact.sqnr - 2))) for each in found]

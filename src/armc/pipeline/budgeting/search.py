@@ -10,6 +10,7 @@ from armc.artifacts.compression import Recipe
 from armc.backends.ethos_u.backend import EthosU
 from armc.backends.ethos_u.pricing import LayerPrices
 from armc.errors import UnsupportedError
+from armc.measure.calibration import batch_size
 from armc.measure.score import noise_of
 from armc.pipeline import budgets
 from armc.pipeline.budgeting.candidates import Candidate
@@ -21,6 +22,7 @@ from armc.quantize.weights import FLASH_WORTH
 from armc.transforms.compression.costs import CostModel
 from armc.transforms.compression.cut import Cut
 from armc.transforms.compression.planning import Plan, Planner, Precision
+from armc.transforms.compression.recovery import samples_per_step
 
 # The powers of SRAM, flash and cycles in the product that is called a build's cost.
 WORTH = {"speed": (0, 0.05, 1), "balanced": (0.1, FLASH_WORTH, 1), "size": (1, 1, 0.05)}
@@ -31,7 +33,8 @@ _BUILDS = 6  # in each search
 _TRAININGS = 2
 _CLOSE = 0.985  # of a limit
 _HOPELESS = 1.5  # times a limit, by prediction
-_QUANTIZED_STEPS = 0.2  # of all, at most; each takes as long as five in float
+_QUANTIZED_STEPS = 0.2  # of all, at most
+_QUANTIZED_SLOWNESS = 2.5  # the time for a sample, over that in float
 _RECOVERED = 0.2  # the share of a cut's noise that training leaves, roughly
 
 
@@ -94,11 +97,12 @@ class Search:
     def recipe(self, plan: Plan, is_trained: bool = False) -> Recipe:
         cuts = tuple(cut for cut in self._noises if plan.cuts.get(cut.place) == cut)
         steps = self.settings.qat_steps if is_trained else 0
-        quantized = math.ceil(steps * _QUANTIZED_STEPS * plan.precision.noise / plan.noise)
+        # Each stage gets time by its share of the noise, and quantized steps are slow.
+        graph = self.workshop.anatomy.graph
+        most = min(samples_per_step(graph) / batch_size(graph) / _QUANTIZED_SLOWNESS, _QUANTIZED_STEPS)
+        quantized = math.ceil(steps * most * plan.precision.noise / plan.noise)
         in_float = steps - quantized if cuts else 0
-        return Recipe(
-            cuts=cuts, quantization_sqnr=plan.precision.sqnr, float_steps=in_float, quantized_steps=quantized
-        )
+        return Recipe(cuts=cuts, quantization_sqnr=plan.precision.sqnr, float_steps=in_float, quantized_steps=quantized)
 
     def make(self, recipe: Recipe) -> Candidate | None:
         """None if the target refuses a layer in its new shape."""

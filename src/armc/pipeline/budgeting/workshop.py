@@ -15,6 +15,7 @@ from armc.graph.symbol import as_module
 from armc.measure.objective import results_of, run
 from armc.pipeline.assembly import assemble
 from armc.pipeline.budgeting.candidates import Candidate, Job
+from armc.pipeline.budgeting.samples import FEWEST_HELD_OUT
 from armc.pipeline.fit import attempt_with
 from armc.pipeline.pieces import prepare
 from armc.pipeline.profile import Profile
@@ -31,8 +32,8 @@ def obstacle(job: Job) -> str | None:
     """Why armc gives up no accuracy for this model, if so."""
     if job.settings.target.family is None:
         return "it needs an Ethos-U target"
-    if not job.is_real or not job.division.calibration.held_out:
-        return "it needs real samples to measure the loss on: give --calib at least 8"
+    if not job.is_real or len(job.division.calibration.held_out) < FEWEST_HELD_OUT:
+        return f"it needs real samples to measure the loss on: give --calib at least {4 * FEWEST_HELD_OUT}"
     if len(job.division.parts) > 1 or not job.division.pieces:
         return "part of this model runs on the CPU"
     if job.division.pieces[0].route.own:
@@ -58,7 +59,7 @@ class Workshop:
     @torch.no_grad()
     def survey(self) -> Survey:
         self.job.settings.progress("Measuring what each layer can spare")
-        return Survey(self.anatomy, self.job.samples.searching)
+        return Survey(self.anatomy, self.job.samples.training)
 
     @property
     def exact(self) -> Candidate:

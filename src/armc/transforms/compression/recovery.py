@@ -109,9 +109,13 @@ def _layers(graph: Graph, calibration: Calibration, device: torch.device) -> lis
     return layers
 
 
-def _batches(graph: Graph, calibration: Calibration, steps: int) -> Iterator[list[Tensor]]:
+def samples_per_step(graph: Graph) -> int:
     elements = sum(math.prod(shape_of(node)) for node in graph.nodes if is_float(node) and not is_constant(node))
-    size = min(max(_BATCH_ELEMENTS // elements, _BATCH_SIZES[0]), _BATCH_SIZES[1])
+    return min(max(_BATCH_ELEMENTS // elements, _BATCH_SIZES[0]), _BATCH_SIZES[1])
+
+
+def _batches(graph: Graph, calibration: Calibration, steps: int) -> Iterator[list[Tensor]]:
+    size = samples_per_step(graph)
     generator, fitted = torch.Generator().manual_seed(0), calibration.fitted
 
     def drawn() -> list[Tensor]:

@@ -64,8 +64,10 @@ class Survey:
             self.inputs[layer] = Inputs(rows.mean(0), covariance_of(rows - rows.mean(0)))
 
     def _probe(self, watched: Iterable[Node], record: Callable[..., Any]) -> dict[Node, list[Any]]:
-        graph = self.anatomy.graph
-        return probe(graph, self.calibration, self.calibration.probed(graph), self.objective, set(watched), record)
+        """On held-out samples, since a refit looks better than it is on its own."""
+        graph, calibration = self.anatomy.graph, self.calibration
+        samples = [*calibration.judged(graph), *calibration.rare[:4]]
+        return probe(graph, calibration, samples, self.objective, set(watched), record)
 
     def _gains(self) -> dict[Node, Tensor]:
         """For each output channel of a layer, the noise that an error of variance 1 in it causes."""
@@ -123,7 +125,7 @@ class Survey:
         return list(found.values())
 
     def noises(self, cuts: Iterable[Cut]) -> dict[Cut, float]:
-        """What each adds on its own, to first order, on samples that it was not fitted to as far as they go."""
+        """What each adds on its own, to first order."""
         families: dict[object, list[Cut]] = defaultdict(list)
         for cut in cuts:
             families[cut.kind, cut.layer].append(cut)
