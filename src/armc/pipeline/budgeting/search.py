@@ -35,7 +35,9 @@ _CLOSE = 0.985  # of a limit
 _HOPELESS = 1.5  # times a limit, by prediction
 _QUANTIZED_STEPS = 0.2  # of all, at most
 _QUANTIZED_SLOWNESS = 2.5  # the time for a sample, over that in float
-_RECOVERED = 0.2  # the share of a cut's noise that training leaves, roughly
+# Roughly the shares of a cut's own noise that remain once the later layers are refitted, and after training.
+_REFITTED = 0.7
+_RECOVERED = 0.25
 
 
 class Search:
@@ -53,7 +55,7 @@ class Search:
         if settings.profile.quantization.precision:  # its patterns must go on matching
             cuts = [cut for cut in cuts if cut.kind != "block"]
         noises = workshop.survey.noises(cuts) if cuts else {}
-        share = _RECOVERED if settings.qat_steps else 1
+        share = _RECOVERED if settings.qat_steps else _REFITTED
         return {cut: share * noise for cut, noise in noises.items() if noise < 1e3}
 
     @cached_property
@@ -178,15 +180,18 @@ class Search:
         holds, fails = self.planner.exact.noise, 1.0  # noises by prediction
         for _ in range(_TRAININGS if is_trained else _BUILDS):
             plan = self.ladder(worth, allowed)[-1]
-            if (recipe := self.recipe(plan, is_trained)) in tried or (candidate := self.make(recipe)) is None:
+            if (recipe := self.recipe(plan, is_trained)) in tried:  # the next cut is large, but may yet hold
+                allowed = min(1.5 * allowed, math.sqrt(allowed * fails))
+                continue
+            if (candidate := self.make(recipe)) is None:
                 break
             tried.add(recipe)
             holds, fails = (plan.noise, fails) if floor.holds_safely(candidate) else (holds, plan.noise)
+            if holds == plan.noise and candidate.sqnr < aim + _PRECISION_STEP:
+                break
             allowed = plan.noise * noise_of(max(aim - candidate.sqnr, -10))
             if not holds < allowed < fails:  # top-1 decides, or the prediction is no guide
-                if fails == 1:
-                    break
-                allowed = math.sqrt(holds * fails)
+                allowed = 1.5 * holds if fails == 1 else math.sqrt(holds * fails)
         made = sorted(self.workshop.made.values(), key=lambda each: cost(each, worth))
         return next(filter(floor.holds_safely, made), None)
 
