@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .harness import Net, answers, compare, compiled, decibels, in_float, mlp, with_outputs
+from .harness import AS_IF_LARGE, Net, answers, compare, compiled, decibels, in_float, mlp, with_outputs
 
 
 def test_an_output_with_a_large_offset_still_varies():
@@ -120,6 +120,12 @@ def test_the_logarithm_of_a_softmax_keeps_small_probabilities(logarithm):
     assert decibels(*compare(model, x)[1:]) > 28
 
 
+def test_a_tie_in_a_softmax_is_right_though_no_sample_had_one():
+    x = 12 * torch.eye(3).repeat(16, 1)[:, None] + torch.randn(48, 1, 3)
+    (ours,) = answers(compiled(nn.Softmax(-1), x), torch.full([1, 1, 3], 5.0))
+    assert (ours - 1 / 3).abs().max() < 0.01
+
+
 def test_an_error_ahead_of_a_logarithm_is_judged_after_it():
     model = Net(lambda self, x: self.head(x.log()), head=nn.Linear(16, 4))
     build, ours, floats = compare(model, 10 ** (-3 * torch.rand(256, 1, 16)))
@@ -204,6 +210,21 @@ def test_the_default_is_as_good_as_plain_int8_and_smaller():
     build, ours, floats = compare(model, x, 32, target="ethos-u55")
     assert decibels(ours, floats) > decibels(in_float(plain_int8(model, x[:32]), x[32:])[0], floats) - 0.5
     assert build.manifest.quantization.weight_bits < 6.5
+
+
+def test_a_model_short_of_ample_spends_a_few_microseconds():
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.out(x + self.body(x))
+
+    model = Net(forward, stem=nn.Conv2d(3, 16, 3, 2, 1), body=nn.Conv2d(16, 16, 3, 1, 1), out=nn.Conv2d(16, 4, 1))
+    model.out.bias.data.zero_()
+    model.body.bias.data += 2
+    model.out.weight.data -= model.out.weight.data.mean(1, True)
+    x = torch.randn(32, 1, 3, 32, 32)
+    spending, thrifty = (compiled(model, x, profile, "ethos-u55").manifest for profile in ("{}", AS_IF_LARGE))
+    assert spending.errors[0].sqnr > thrifty.errors[0].sqnr + 1
+    assert spending.estimate.cycles < thrifty.estimate.cycles + 4000
 
 
 def test_a_small_sensor_model_gets_16_bits_for_next_to_nothing():

@@ -130,6 +130,11 @@ def is_square(node: Node) -> bool:
     return node.target is aten.mul.Tensor and node.args[0] is node.args[1]
 
 
+def is_below_maximum(node: Any) -> bool:
+    """Whether `node` is x - max(x), with which a softmax begins."""
+    return node.target is aten.sub.Tensor and getattr(node.args[1], "target", None) is aten.amax.default
+
+
 def axis_after(view: Any, axis: int) -> int | None:
     """Where a reshape or permute puts an axis of its input, if it keeps it whole."""
     if view.target is aten.permute.default:

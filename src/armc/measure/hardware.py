@@ -32,7 +32,9 @@ class Hardware:
     def compute_cycles(self, node: Node, wide_input: bool) -> float:
         """Of a convolution or linear layer. A depthwise one uses an eighth of the MAC array."""
         weight = shape_of(node.args[1])  # type: ignore[arg-type]
-        taps, writing = math.prod(weight[2:]) * max(weight[1], 8), self.pass_cycles * (1 if wide_input else 2 / 3)
+        lanes = 4 if shape_of(node.all_input_nodes[0])[1:2] == (1,) else 8  # pixels of one channel are folded together
+        taps = math.prod(weight[2:]) * max(weight[1], lanes)
+        writing = self.pass_cycles * (1 if wide_input else 2 / 3)
         decoding = weight[0] * (_SCALE_CYCLES + math.prod(weight[1:]) * (2 if wide_input else 1) / (self.macs / 12))
         if wide_input and self.has_matmul and elements(node) == weight[0]:
             decoding *= 2.2  # by Vela's estimate, one row of 16 bits takes a U85 four times as long as one of 8

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from armc.graph.formulas import formula_of, lookup
-from armc.graph.primitives import WEIGHTED, channel_axis, has
+from armc.graph.primitives import WEIGHTED, channel_axis, has, is_below_maximum
 from armc.graph.symbol import aten, dtype_of, is_constant, is_float, shape_of
 
 _BAND = 4.0  # the ratio of spreads that one part may span
@@ -137,7 +137,7 @@ def _kind_after(node: Any) -> Kind:
         return Kind.RECTIFIED if None in node.args[1:] or len(node.args) < 3 else Kind.BOUNDED
     if (formula := formula_of(node)) is None:
         return Kind.RECTIFIED if node.target is aten.relu.default else Kind.PLAIN
-    if _is_below_maximum(node.args[0]):
+    if is_below_maximum(node.args[0]):
         return Kind.BOUNDED  # the powers of a softmax
     far = lookup(torch.tensor([[-2e4, -1e4], [1e4, 2e4]]), formula)
     flat_sides = int(torch.isclose(far[:, 0], far[:, 1], atol=1e-6).sum())
@@ -149,13 +149,9 @@ def logits_of(output: Node) -> Node | None:
     node = output
     while len(followed := _followed(node)) == 1:
         if formula_of(node) and _kind_after(node) is Kind.BOUNDED:
-            return followed[0].all_input_nodes[0] if _is_below_maximum(followed[0]) else followed[0]
+            return followed[0].all_input_nodes[0] if is_below_maximum(followed[0]) else followed[0]
         node = followed[0]
     return None
-
-
-def _is_below_maximum(node: Any) -> bool:
-    return node.target is aten.sub.Tensor and getattr(node.args[1], "target", None) is aten.amax.default
 
 
 def bands_of(sizes: Tensor) -> Tensor:

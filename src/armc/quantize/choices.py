@@ -23,6 +23,7 @@ _DB_PER_BIT = 6.02
 _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
 _LOSING = 26.0  # dB; an input or output whose 8 bits alone leave less than this may get 16
 _AMPLE_FOR_SPEED = 22.0  # dB
+_FREE_DB = 6.5  # short of ample, a model of any size spends what this many dB are worth to a small one
 _BEST = 60.0  # dB; 8-bit weights rarely allow more
 _SMALL_MODEL = 10_000  # cycles
 
@@ -68,6 +69,7 @@ class _Trade:
         self.wanted = policy.min_sqnr
         self.finest = allocation.finest_noise() + 1e-30
         self.coarsest = allocation.coarsest_noise() + 1e-30
+        self.cycles = allocation.cycles
         self.bit_cost = sum(allocation.bit_costs)  # of one more bit for every weight
         inputs = [node for node in widener.group_of if node.op == "placeholder"]
         takes_images = any(len(shape_of(node)) > 3 for node in inputs)
@@ -80,7 +82,9 @@ class _Trade:
     def widen(self, wide: Groups) -> Groups:
         enough = noise_of(_BEST) if self.wanted is None else self.allowed
         kept = frozenset(filter(self._keeps_8_bits, self.widener.narrow_noise))
-        wide = self.widener.widen(wide, self._accuracy, max(enough - self.finest, 0), kept)
+        is_short = self.wanted is None and self.widener.noise(wide) + self.finest > self.allowed
+        free = _FREE_DB * self.options.cheap / (self.cycles + 1) if is_short else 0
+        wide = self.widener.widen(wide, self._accuracy, max(enough - self.finest, 0), kept, free)
         self.allowed = self._with_margin(wide)
         if self.may_coarsen:  # 16 bits may cost less than the weights then save
             kept = frozenset(group for group in self.widener.narrow_noise if group.is_input or group.is_output)
@@ -97,6 +101,8 @@ class _Trade:
         noise = self.widener.narrow_noise[group] * self.policy.doubt
         if self.wanted is not None:
             return noise <= self.allowed / 2
+        if self.policy.favours_speed:
+            return noise <= noise_of(_STEEP_UNTIL)
         return noise <= noise_of(_BEST if self.is_small else _LOSING)
 
     def _accuracy(self, noise: float) -> float:

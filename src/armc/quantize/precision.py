@@ -59,8 +59,13 @@ class Widener:
                 peaks.append(float(sum(sizes)) ** _PEAK_POWER)
         return math.fsum(cycles), math.fsum(peaks)
 
-    def widen(self, wide: Groups, value: Callable[[float], float], enough: float, kept: Groups) -> Groups:
-        """Follow the best moves until the noise is low `enough`, and go back to where `value` less cost peaked."""
+    def widen(
+        self, wide: Groups, value: Callable[[float], float], enough: float, kept: Groups, free: float = 0.0
+    ) -> Groups:
+        """Follow the best moves until the noise is low `enough`, and go back to where `value` less cost peaked.
+
+        Those `kept` stay as they are, and the first `free` share of the cost does not count.
+        """
         moves = [move for move in self.moves if not move & (kept - wide)]
         cycles, peak = self._load(self.operators, wide)
         effects: dict[Groups, tuple[float, Load]] = {}  # the noise that a move removes, and the load that it adds
@@ -72,7 +77,7 @@ class Widener:
                 more_cycles / (cycles + 1) + _SRAM_WORTH / _PEAK_POWER * math.log1p(more_peak / (peak + 1)), 1e-4
             )
 
-        noise, spent = self.noise(wide), 0.0
+        noise, spent = self.noise(wide), -free
         best = value(noise), wide
         while noise > enough and spent < value(enough) - best[0]:
             effects |= {move: self._effect(move, wide) for move in moves if move not in effects}
@@ -87,7 +92,7 @@ class Widener:
             touched |= move
             effects = {other: effect for other, effect in effects.items() if other.isdisjoint(touched)}
             noise = self.noise(wide)
-            best = max(best, (value(noise) - spent, wide), key=lambda state: state[0])
+            best = max(best, (value(noise) - max(spent, 0), wide), key=lambda state: state[0])
         return best[1]
 
     def _effect(self, move: Groups, wide: Groups) -> tuple[float, Load]:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from armc.graph.formulas import formula_of, lookup
-from armc.graph.primitives import EXTREMES, has
+from armc.graph.primitives import EXTREMES, has, is_below_maximum
 from armc.graph.symbol import aten, is_constant, shape_of
+from armc.measure.hardware import elements
 from armc.quantize.groups import Group, is_ceiling, shared_inputs
 from armc.quantize.histograms import Histogram, is_near
 from armc.tosa.ir import Encoding
@@ -20,6 +21,7 @@ Range = tuple[float, float]
 
 MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 CEILING = 1e4  # beyond any logit
+_CLOSE_CLASSES = 3  # that may tie in a softmax, even if no sample is a close call
 _CLIPPING_WEIGHT = 2.0  # clipping errs in one direction, on the values that matter most
 
 
@@ -38,6 +40,8 @@ def required_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
             values += [bound.item() for bound in usable.aminmax()] if usable.numel() else []
         elif node.target is aten._to_copy.default and node.all_input_nodes[0].meta["val"].dtype is torch.bool:
             values.append(1 / group.gains.get(node, 1.0))
+        elif terms := _softmax_terms(node):
+            values.append(min(terms, _CLOSE_CLASSES) / group.gains.get(node, 1.0))
         elif choices := _choices(node):
             values.append((choices - 1) / group.gains.get(node, 1.0))
         elif node in group.leaves and histograms[node].masked_sides:
@@ -58,6 +62,13 @@ def _room_for_mask(node: Node, histograms: dict[Node, Histogram]) -> Iterator[fl
         if is_subtracted or (user.target is aten.add.Tensor and -1 in sides):
             depth = max(histograms[user].highs) - min(histograms[user].lows) + 2 * MASK_DEPTH
             yield depth if is_subtracted else -depth
+
+
+def _softmax_terms(node: Any) -> int:
+    """How many powers `node` adds up, if it is the sum of a softmax."""
+    if node.target is not aten.sum.dim_IntList or not formula_of(powers := node.args[0]):
+        return 0
+    return elements(powers) // elements(node) if is_below_maximum(powers.args[0]) else 0
 
 
 def _choices(node: Any) -> int:
