@@ -1,7 +1,7 @@
 """Ordinary ways to write a layer keep their numbers, and cost about what the quickest way does."""
 
 import random
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -252,3 +252,15 @@ def test_a_layer_far_above_its_bound_gets_a_note_and_a_plain_convolution_does_no
     product = Case("product", lambda x: (rows := layer(x).flatten(2)).mT @ rows, (1, 16, 10, 10))
     (note,) = [note for note in harness.compile(product, "u55").manifest.notes if "of the cycles" in note]
     assert note.startswith("matmul in the top module") and "U85" in note
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_turning_a_narrow_image_saves_cycles(harness, tmp_path, width):
+    layers = [Conv(8, 32, 3), Conv(32, 32), Conv(32, 32, 3, groups=32), Conv(32, 32, 3, groups=32), Conv(32, 8)]
+    layers[2].geometry = (1, 1), (0, 1), (2, 1), 32
+
+    def model(x):
+        return reduce(lambda y, layer: layer(y).relu(), layers, x)
+
+    case = Case("narrow", model, (1, 8, 48, width), slack=4)
+    assert speedup(harness, tmp_path, "turn-narrow-images", case, "u55") > 1.04
