@@ -54,8 +54,7 @@ def pixel_passes(settings: Settings) -> list[Pass]:
     if settings.io != "pixels":
         return []
     pictures = [Normalization(each.input, each.channel_axis, each.mean, each.std) for each in settings.pictures]
-    options = {"pictures": pictures, "adds_quickly": settings.target.family == "u85"}
-    return [Pass("take-pixels", "quantize", (), take_pixels, options=options, kind="adapter")]
+    return [Pass("take-pixels", "quantize", (), take_pixels, options={"pictures": pictures}, kind="adapter")]
 
 
 def _picture_places(shapes: dict[int, tuple[int, ...]], samples: list[Sample], options: ImageOptions) -> list[int]:

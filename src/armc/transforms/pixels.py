@@ -33,7 +33,7 @@ class Normalization(NamedTuple):
 
 
 def take_pixels(
-    network: Network, calibration: Calibration, *, pictures: Sequence[Normalization], adds_quickly: bool
+    network: Network, calibration: Calibration, *, pictures: Sequence[Normalization]
 ) -> tuple[Network, list[Node]]:
     """a normalised picture -> int8 `pixel - 128`, channels last
 
@@ -58,7 +58,7 @@ def take_pixels(
         before = set(network.graph.nodes)
         substitute(node, affine)
         for restored in [x for x in network.graph.nodes if x not in before and x.target is aten.add.Tensor]:
-            _pad_before_restoring(restored, adds_quickly)
+            _pad_before_restoring(restored)
         ports[place] = Port(picture.input, *affine)
         changed.append(node)
     return replace(network, inputs=ports), changed
@@ -70,7 +70,7 @@ def _along(values: Sequence[float], axis: int, node: Node) -> Tensor:
     return torch.tensor(values, dtype=torch.float64).reshape(shape)
 
 
-def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
+def _pad_before_restoring(restored: Any) -> None:
     """pad(x * gain + offset) -> pad(x), with the gain and offset in the layer behind it"""
     source, offset = arguments(restored)
     gain = torch.ones(())
@@ -92,7 +92,7 @@ def _pad_before_restoring(restored: Any, adds_quickly: bool) -> None:
             build = partial(aten.constant_pad_nd.default, source, amounts, -round(shift.item(), 4))
             left = Affine(gain.double(), offset.double())
         else:
-            build = partial(_shifted_and_padded, source, shift, amounts, adds_quickly)
+            build = partial(_shifted_and_padded, source, shift, amounts)
             left = Affine(gain.double(), torch.zeros_like(gain).double())
         substitute(replace_node(pad, build), left)
 
@@ -113,11 +113,11 @@ def _own_padding(layer: Any) -> Node:
     return replace_node(layer, build).all_input_nodes[0]
 
 
-def _shifted_and_padded(x: Tensor, shift: Tensor, amounts: Sequence[int], adds_quickly: bool) -> Tensor:
-    return aten.constant_pad_nd.default(_shifted(x, shift, adds_quickly), amounts, 0.0)
+def _shifted_and_padded(x: Tensor, shift: Tensor, amounts: Sequence[int]) -> Tensor:
+    return aten.constant_pad_nd.default(_shifted(x, shift), amounts, 0.0)
 
 
-def _shifted(x: Tensor, shift: Tensor, adds_quickly: bool) -> Tensor:
+def _shifted(x: Tensor, shift: Tensor) -> Tensor:
     """`x + shift` in one pass. The NPU pads all channels alike, so unequal means have to come off first."""
     axes = [axis for axis, length in enumerate(shift.shape) if length > 1]
     if len(axes) != 1:
@@ -126,11 +126,7 @@ def _shifted(x: Tensor, shift: Tensor, adds_quickly: bool) -> Tensor:
     width, channels = pixels.shape[-2:]
     count = next(count for count in _PIXELS_AS_ONE if width % count == 0)
     cells, shifts = pixels.reshape(1, -1, width // count, count * channels), shift.flatten().repeat(count)
-    if adds_quickly:
-        result = cells + shifts
-    else:
-        ones = torch.ones(len(shifts), 1, 1, 1)
-        result = aten.conv2d.default(cells.movedim(-1, 1), ones, shifts, [1, 1], [0, 0], [1, 1], len(shifts)).movedim(
-            1, -1
-        )
+    # Vela cascades a depthwise convolution with the layers behind it, so unlike an addition it takes no more SRAM.
+    ones = torch.ones(len(shifts), 1, 1, 1)
+    result = torch.conv2d(cells.movedim(-1, 1), ones, shifts, groups=len(shifts)).movedim(1, -1)
     return result.reshape(pixels.shape).movedim(-1, axes[0])
