@@ -24,7 +24,10 @@ def api_keywords(context: typer.Context) -> dict[str, Any]:
 
 
 Model = Annotated[
-    str, argument("MODEL", "A .pt2 or .pt file, FILE.py[:NAME], timm:NAME, torchvision:NAME, or - for stdin.")
+    str,
+    argument(
+        "MODEL", "A .pt2, .pt, .onnx or .tflite file, FILE.py[:NAME], timm:NAME, torchvision:NAME, or - for stdin."
+    ),
 ]
 InputShapes = Annotated[list[str] | None, text("--input-shape", "SHAPE", "Such as 1,3,224,224, once for each input.")]
 Weights = Annotated[str | None, text("--weights", "FILE", "A state_dict or safetensors file to load into the model.")]
