@@ -105,7 +105,7 @@ def _duties(manifest: Manifest) -> Iterator[tuple[str, str]]:
 def _tensor_cells(tensor: TensorSpec) -> tuple[str, ...]:
     scale = describe_values(tensor.scale, ".3g" if tensor.per_feature else ".6g")
     zero_point = describe_values(tensor.zero_point, ".10g")
-    layout = "PyTorch" if tensor.permutation == sorted(tensor.permutation) else "channels last"
+    layout = "the model's" if tensor.permutation == sorted(tensor.permutation) else "channels last"
     return tensor.name, tensor.dtype, "x".join(map(str, tensor.shape)) or "scalar", scale, zero_point, layout
 
 

@@ -113,7 +113,6 @@ def substitute(node: Any, affine: Affine, stored: Tensor | None = None) -> None:
         stand_in.meta["val"] = node.meta["val"]
         node.replace_all_uses_with(stand_in)
         node = stand_in
-        erase_unused([node])
     # A concatenation that reads the node by two ways is built twice.
     while user := next(iter(node.users), None):
         before = user.prev
@@ -132,6 +131,7 @@ def substitute(node: Any, affine: Affine, stored: Tensor | None = None) -> None:
         if carried:
             substitute(user, carried, result)
         erase_unused([user])
+    erase_unused([node])
 
 
 def _reading(layer: Any, stored: Tensor, columns: Affine) -> Tensor:
