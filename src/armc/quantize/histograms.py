@@ -70,11 +70,9 @@ class Histogram:
         """The extreme on one side, and the scale of the exponential by which a new sample may pass it."""
         extremes = torch.tensor(self.highs if side > 0 else self.lows, dtype=torch.float64) * side
         # The gaps between the largest extremes estimate that scale, and vanish where the values are bounded.
-        # Where a few samples are much louder than the rest, only the very largest show it.
-        top = extremes.sort(descending=True).values
-        counts = (max(2, len(top) // 2), max(2, len(top) // 8))
-        gaps = [(top[: count - 1] - top[count - 1]).mean().item() for count in counts if count <= len(top)]
-        scale = max(gaps, default=0.1 * abs(top[0].item()))
+        # Only the very largest count, since samples may be of a loud and a quiet kind.
+        top = extremes.sort(descending=True).values[: math.isqrt(len(extremes)) + 1]
+        scale = (top[:-1] - top[-1]).mean().item() if len(top) > 1 else 0.1 * abs(top[0].item())
         return top[0].item() * side, scale
 
 
