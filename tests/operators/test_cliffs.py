@@ -254,13 +254,13 @@ def test_a_layer_far_above_its_bound_gets_a_note_and_a_plain_convolution_does_no
     assert note.startswith("matmul in the top module") and "U85" in note
 
 
-@pytest.mark.parametrize("width", [1, 3])
-def test_turning_a_narrow_image_saves_cycles(harness, tmp_path, width):
-    layers = [Conv(8, 32, 3), Conv(32, 32), Conv(32, 32, 3, groups=32), Conv(32, 32, 3, groups=32), Conv(32, 8)]
-    layers[2].geometry = (1, 1), (0, 1), (2, 1), 32
+@pytest.mark.parametrize(("inputs", "size"), [(64, (48, 1)), (8, (25, 5))])
+def test_turning_a_narrow_image_saves_cycles(harness, tmp_path, inputs, size):
+    layers = [Conv(inputs, 64, 3), *(Conv(64, 64, 3, groups=64) for _ in range(4))]
+    layers[2].geometry = (1, 1), (2, 1), (2, 1), 64
 
     def model(x):
-        return reduce(lambda y, layer: layer(y).relu(), layers, x)
+        return reduce(lambda y, layer: layer(y).relu(), layers, x).mean((2, 3))
 
-    case = Case("narrow", model, (1, 8, 48, width), slack=4)
+    case = Case("narrow", model, (1, inputs, *size), slack=4)
     assert speedup(harness, tmp_path, "turn-narrow-images", case, "u55") > 1.04

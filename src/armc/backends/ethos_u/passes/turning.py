@@ -38,8 +38,8 @@ def _form(g: NpuRewriter, chain: list[Value], turn: int) -> Recipe:
 
     def form(x: Value) -> Value:
         for index, link in enumerate(chain[1:]):
-            x = g.transpose(x, _TURN) if index == turn else x
             g.origin = link.origin
+            x = g.transpose(x, _TURN) if index == turn else x
             if found := Convolution.match(link):
                 x = (_turned(found[0]) if index >= turn else found[0]).build(g, x)
             elif link.op in _ACTIVATIONS:
@@ -67,14 +67,23 @@ def _is_narrow(image: Value) -> bool:
     return width <= _WIDEST and width % 4 > 0 and height >= 2 * width
 
 
+def _is_pointwise(x: Value) -> bool:
+    """Whether a 1x1 convolution is, or last wrote, a value."""
+    while x.op in (*_ACTIVATIONS, "RESCALE"):
+        x = x.inputs[0]
+    return x.op == "CONV2D" and x.inputs[1].shape[1:3] == (1, 1)
+
+
 def _goes_on(g: NpuRewriter, value: Value) -> bool:
-    """Whether a later link is the end of the chain."""
-    while len(users := g.users.get(value, [])) == 1 and g.readers[value] == 1:
-        (value,) = users
-        if value.op in CONVOLUTIONS or (value.op in _ACTIVATIONS and value.dtype in NARROW):
-            return True
-        if value.op != "RESHAPE" or _read_by(g, value) is None:
-            break
+    """Whether a later link is the end of the chain. A reshape is part of it only beside a 1x1 convolution."""
+    link = value
+    while len(users := g.users.get(link, [])) == 1 and g.readers[link] == 1:
+        (user,) = users
+        if user.op in CONVOLUTIONS:
+            return link is value or _is_pointwise(user) or _is_pointwise(value)
+        if _read_by(g, user) is None or user.op != "RESHAPE":
+            return user.op in _ACTIVATIONS and user.dtype in NARROW
+        link = user
     return False
 
 
