@@ -16,7 +16,8 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 Kind = Literal["rule", "transform", "adapter", "policy", "variant"]
 # Real data: it takes the samples for all that the model will see. Free weights: the model has not quantized them.
 # No training: fine-tuning would undo it, or a checkpoint would not fit a graph that was prepared without data.
-Need = Literal["real data", "free weights", "no training"]
+# No checkpoint: only the second of those, so it stays with --qat-steps.
+Need = Literal["real data", "free weights", "no training", "no checkpoint"]
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,11 @@ def test_pcm_keeps_its_steps_and_other_data_does_not():
     assert first_input((voices(8) * 127).round() / 128)[1] != 1 / 32768
 
 
+def test_fine_tuning_keeps_the_wide_sum():
+    actual, expected = answers(compiled(log_mel, voices(32), "tosa-int", qat_steps=3), log_mel, voices(8))
+    assert (actual - expected).abs().mean() < 0.15
+
+
 def test_a_front_end_compiles_without_data():
     build = armc.compile(Function(log_mel), (voices(1)[0],), target=U55)
     assert "keep-dynamic-range" in passes_of(build) and build.manifest.inputs[0].dtype == "int16"

@@ -56,6 +56,7 @@ class Route:
             "real data": self.data == "calibration",
             "free weights": self.own is None,
             "no training": not self.settings.is_for_training,
+            "no checkpoint": not self.settings.trains_later,
         }
         passes = self.settings.profile.passes("quantize")
         return [rule for rule in passes if rule.kind in kinds and all(holds[need] for need in rule.needs)]

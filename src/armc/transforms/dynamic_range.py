@@ -141,7 +141,7 @@ def _multiply_by_roots(node: Any, formula: Formula, values: Tensor) -> None:
         replace_node(product, twice)
 
 
-@transforms(needs=("no training",))
+@transforms(needs=("no checkpoint",))
 def keep_dynamic_range(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """squares, a sum or filter bank, then a logarithm, root or reciprocal -> one operator with a 32-bit sum"""
     sites = [site for node in graph.nodes if (site := site_of(node))]
@@ -172,7 +172,7 @@ def _in_integers(total: WideSum, parts: list[Tensor], formula: Formula) -> Tenso
     return torch.vmap(lambda parts: wide_lookup(*total._replace(parts=parts, weight=weight), formula))(rounded)
 
 
-@transforms(needs=("real data", "free weights", "no training"))
+@transforms(needs=("real data", "free weights", "no checkpoint"))
 def amplify_quiet_bands(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """a filter bank, then its power -> a gain for each band in the bank's weights, undone in the 32-bit sum"""
     sources: dict[Node, list[tuple[Any, int]]] = {}

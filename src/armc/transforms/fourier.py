@@ -232,7 +232,7 @@ def _factor_synthesis(layer: Any, hardware: Hardware) -> bool:
     return _replace([layer], forms, hardware) is not None
 
 
-@transforms(needs=("free weights", "no training"))
+@transforms(needs=("free weights", "no checkpoint"))
 def factor_fourier_transforms(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """a large Fourier transform or its inverse -> depthwise convolutions and small layers, if that is faster"""
     alike: dict[tuple[Any, ...], list[Node]] = {}

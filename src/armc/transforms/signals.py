@@ -170,7 +170,7 @@ def _paths(graph: Graph, calibration: Calibration) -> tuple[set[Node], set[Node]
     return summed, front, carried & _upstream(graph, ends, lambda node: node in carried)
 
 
-@transforms(needs=("free weights", "no training"))
+@transforms(needs=("free weights", "no checkpoint"))
 def split_weights(graph: Graph, calibration: Calibration, hardware: Hardware, *, sqnr: float = 32.0) -> list[Node]:
     """a Fourier transform or filter bank on the signal -> the same with 13-bit weights, as a high and a low part
 
@@ -190,7 +190,7 @@ def split_weights(graph: Graph, calibration: Calibration, hardware: Hardware, *,
     return changed
 
 
-@transforms(needs=("free weights", "no training"))
+@transforms(needs=("free weights", "no checkpoint"))
 def widen_signals(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """the tensors ahead of a 32-bit sum, its root, and those between sound in and sound out -> 16 bits"""
     summed, front, through = _paths(graph, calibration)
