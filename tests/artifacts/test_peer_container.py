@@ -104,6 +104,7 @@ def test_describe_reads_segments_and_named_data():
 def test_the_peers_file_runs_alone_on_its_own_float_tensors(tmp_path, peer):
     (tmp_path / "peer.pte").write_bytes(peer[0])
     torch.manual_seed(0)
-    model, inputs = TwoHeads(), [torch.randn(5, *shape) / 4 for shape in INPUTS]
+    inputs = [torch.randn(1, *shape) for shape in INPUTS]  # the example and the weights of the fixture
+    model = TwoHeads()
     for actual, expected in zip(armc.run(tmp_path / "peer.pte", inputs).values(), model(*inputs), strict=True):
         assert actual == pytest.approx(expected.detach().numpy(), abs=0.05)
