@@ -106,7 +106,7 @@ def _holds(encoding: Encoding, data: Tensor) -> bool:
 def _own_steps(rows: Tensor, scales: Tensor, least: Tensor, otherwise: Tensor) -> Tensor:
     """For each row, the scale of which it holds 8-bit multiples. Below `least` its bias would overflow."""
     wanted = rows.abs().amax(1, True) / torch.arange(1, 129)
-    nearest = scales[torch.searchsorted(scales, wanted * (1 - _FLOAT_ERROR)).clamp(max=len(scales) - 1)]
+    nearest = scales[torch.searchsorted((scales[:-1].double() + scales[1:]) / 2, wanted.double())]
     row, column = torch.isclose(nearest, wanted, _FLOAT_ERROR, 0).nonzero().T
     multiples = rows[row] / nearest[row, column, None]
     fits = (multiples - multiples.round().clamp(-128, 127)).abs().amax(1) < 1e-3
