@@ -1,8 +1,9 @@
 """The range that stores a tensor best, and the encoding for a range."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ Range = tuple[float, float]
 MASK_DEPTH = 10.0  # exp(-10) is below the step of an 8-bit weight in attention
 CEILING = 1e4  # beyond any logit
 _CLOSE_CLASSES = 3  # that may tie in a softmax, even if no sample is a close call
+_FEW_LEAVES = 4
+_TAIL_SHARE = 0.5  # most tails fall faster than an exponential
 _CLIPPING_WEIGHT = 2.0  # clipping errs in one direction, on the values that matter most
 
 
@@ -105,12 +108,14 @@ def clipped_range(group: Group, histograms: dict[Node, Histogram]) -> Range:
     fractions = torch.logspace(-1.5, 0, 64)
     lows, highs = (fractions * widest[0]).clamp(max=required[0]), (fractions * widest[1]).clamp(min=required[1])
     cost = torch.zeros(len(lows), len(highs))
-    for leaf in (leaf for leaf in group.leaves if leaf in histograms):
+    leaves = [leaf for leaf in group.leaves if leaf in histograms]
+    # The steps of a recurrent layer are alike, and together they show their tails better than each does.
+    pooled = _tails([histograms[leaf] for leaf in leaves]) if len(leaves) > _FEW_LEAVES else None
+    for leaf in leaves:
         formulas = {formula_of(user) for user in _outside_users(group, leaf)}
         formula = formulas.pop() if len(formulas) == 1 else None
-        cost += _errors(
-            histograms[leaf], (lambda x, f=formula: lookup(x, f)) if formula else (lambda x: x), lows, highs
-        )
+        reader = partial(lookup, formula=formula or ())
+        cost += _errors(histograms[leaf], pooled or _tails([histograms[leaf]]), reader, lows, highs)
     if not cost.isfinite().all() or not cost.any():
         return observed_range(group, histograms)
     low, high = divmod(int(cost.argmin()), len(highs))
@@ -122,16 +127,21 @@ def _decides(user: Node) -> bool:
     return user.op == "call_function" and not user.meta["val"].is_floating_point()
 
 
-def _errors(histogram: Histogram, reader: Any, lows: Tensor, highs: Tensor) -> Tensor:
+def _tails(histograms: Sequence[Histogram]) -> tuple[Tensor, Tensor]:
+    """Values from the extremes on that new samples may take, and how often each would be counted in one histogram."""
+    lows = [min(column) for column in zip(*(each.lows for each in histograms), strict=True)]
+    highs = [max(column) for column in zip(*(each.highs for each in histograms), strict=True)]
+    beyond, points = torch.tensor([0.0, 0.5, 1.5, 2.5, 3.5, 4.5]), []
+    for side in (-1, 1):
+        extreme, scale = replace(histograms[0], lows=lows, highs=highs).tail(side)
+        points.append(extreme + side * scale * beyond if extreme * side > 0 else torch.full_like(beyond, extreme))
+    likelihood = torch.cat([torch.ones(1), _TAIL_SHARE * torch.exp(-beyond[1:])])
+    return torch.cat(points), likelihood.repeat(2) / len(histograms)
+
+
+def _errors(histogram: Histogram, tails: tuple[Tensor, Tensor], reader: Any, lows: Tensor, highs: Tensor) -> Tensor:
     """The relative squared error for every pair of bounds."""
-    beyond = torch.tensor([0.0, 0.5, 1.5, 2.5, 3.5, 4.5])
-    likelihood = torch.cat([torch.ones(1), torch.exp(-beyond[1:])])
-    tails = [
-        extreme + side * scale * beyond * (extreme * side > 0)
-        for side in (-1, 1)
-        for extreme, scale in [histogram.tail(side)]
-    ]
-    points, counts = torch.cat([histogram.points, *tails]), torch.cat([histogram.counts, likelihood, likelihood])
+    points, counts = torch.cat([histogram.points, tails[0]]), torch.cat([histogram.counts, tails[1]])
     exact, half = reader(points), (histogram.points[1] - histogram.points[0]) / 2
     slopes = ((reader(points + half) - reader(points - half)) / (2 * half)).nan_to_num(0, 0, 0)
     rounding = (counts * slopes**2).sum() * (1 - histogram.zeros / counts.sum()).clamp(min=0.01)
