@@ -9,8 +9,19 @@ from torch.fx import Graph, Node
 from armc.graph.channels import mixes_channels, weight_users
 from armc.graph.driver import erase_unused
 from armc.graph.evaluation import evaluate
-from armc.graph.primitives import HUGE
-from armc.graph.symbol import aten, call, call_like, is_constant, node_of, origin_of, shape_of, sole_user, tensor_of
+from armc.graph.primitives import HUGE, WEIGHTED
+from armc.graph.symbol import (
+    arguments,
+    aten,
+    call,
+    call_like,
+    is_constant,
+    node_of,
+    origin_of,
+    shape_of,
+    sole_user,
+    tensor_of,
+)
 from armc.measure.calibration import Calibration
 from armc.measure.hardware import Hardware
 from armc.registry import transforms
@@ -45,9 +56,14 @@ def _widths(node: Any) -> list[int] | None:
 
 
 def _times(x: Node, factor: Tensor) -> Tensor:
-    """Ahead of any resizing, where the factor is free."""
+    """Ahead of any resizing or clamp, where the factor is free."""
     if x.target in (aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default) and sole_user(x):
         return call_like(x, _times(x.all_input_nodes[0], factor), *x.args[1:])
+    layer: Any = x.args[0] if x.target is aten.clamp.default and sole_user(x) else x
+    if layer is not x and layer.target in WEIGHTED and sole_user(layer):  # after a clamp it would take a pass
+        source, weight, bias, *rest = arguments(layer)
+        bounds = (bound and bound * factor.item() for bound in x.args[1:])
+        return call_like(x, call_like(layer, source, weight * factor, bias * factor, *rest), *bounds)
     return tensor_of(x) * factor if is_constant(x) else call(x.graph, aten.mul.Tensor, tensor_of(x), factor)
 
 
