@@ -20,7 +20,6 @@ from armc.errors import InputError
 from armc.frontend.arrays import ARRAY_SUFFIXES, LABEL_NAMES, named_arrays, read_arrays
 from armc.frontend.files import blame_input, natural_order, require_file
 from armc.frontend.images import IMAGE_SUFFIXES, ImageOptions, channel_axis, normalize, read_image
-from armc.frontend.labels import load_labels as load_labels
 from armc.frontend.sounds import SOUND_SUFFIXES, Recording, Windows, common_rate, to_pcm
 
 Sample = tuple[torch.Tensor, ...]
