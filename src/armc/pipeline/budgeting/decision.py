@@ -146,6 +146,8 @@ def _rebuilt(job: Job, recipe: Recipe) -> Build:
     if reason := obstacle(job):
         raise InputError(f"the profile makes the model smaller, and {reason}")
     settings = job.settings
+    if settings.qat_steps and not (recipe.float_steps or recipe.quantized_steps):
+        recipe = recipe.model_copy(update={"float_steps" if recipe.cuts else "quantized_steps": settings.qat_steps})
     limits = {
         name: getattr(recipe, name) if getattr(settings, name) is None else getattr(settings, name)
         for name in ("max_sram", "max_flash", "max_cycles", "min_sqnr")

@@ -98,7 +98,8 @@ def recover(
 
 
 def _layers(graph: Graph, calibration: Calibration, device: torch.device) -> list[_Layer]:
-    layers, inputs = [], {}
+    layers: list[_Layer] = []
+    inputs: dict[Node, Tensor] = {}
 
     def visit(node: Any, y: Tensor) -> None:
         if node.meta.get("refitted") and all(len(constant.users) == 1 for constant in node.args[1:3]):

@@ -132,7 +132,7 @@ class Survey:
         estimates: dict[Cut, _Estimate] = {}
         for family, found in zip(families.values(), in_order(self._estimates, families.values()), strict=True):
             estimates |= zip(family, found, strict=True)
-        measured, noises = self._measured(estimates), {}
+        measured, noises = self._measured(estimates), dict[Cut, float]()
         for family in families.values():
             theories = np.array([estimates[cut].theory + 1e-30 for cut in family])
             known = [place for place, cut in enumerate(family) if cut in _tried(family)]
