@@ -15,6 +15,7 @@ add:
     - reduce-dilations
     - depthwise-to-dense
     - fill-mac-array
+    - turn-narrow-images
     - keep-image-shapes
     - shuffle-by-concat
     - avoid-transposes

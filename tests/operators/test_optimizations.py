@@ -99,7 +99,13 @@ def test_a_pass_keeps_the_numbers_and_saves_cycles(harness, tmp_path, name, vari
 
 
 def test_every_npu_pass_of_the_u85_has_a_case():
-    tested_elsewhere = {"pad-by-concat", "split-channels", "compute-in-stripes", "keep-image-shapes"}
+    tested_elsewhere = {
+        "turn-narrow-images",
+        "pad-by-concat",
+        "split-channels",
+        "compute-in-stripes",
+        "keep-image-shapes",
+    }
     assert {rule.name for rule in load_profile("u85").passes("npu")} <= {case[0] for case in CASES} | tested_elsewhere
 
 

@@ -20,6 +20,7 @@ _OPTIONAL = (
     "reduce-across-pixels",
     "depthwise-to-dense",
     "fill-mac-array",
+    "turn-narrow-images",
     "keep-image-shapes",
     "shuffle-by-concat",
     "avoid-transposes",

@@ -143,6 +143,8 @@ def keep_image_shapes(g: NpuRewriter, value: Value) -> Value | None:
     is_taller = len(image.shape) == 4 and image.shape[::3] == x.shape[::3] and image.shape[1] > x.shape[1]
     if not is_taller or (found := Convolution.match(value)) is None or not found[0].is_pointwise:
         return None
+    if g.is_final:  # the form was chosen before
+        return None
     if g.reshapes:  # rows fill the MAC array better, so both forms are tried
         g.has_reshaped = True
         return None
