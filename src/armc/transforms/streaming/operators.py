@@ -158,6 +158,8 @@ def reshape(site: Site, x: Stream, _: list[int]) -> Stream:
 
 def _with_padding(site: Site, x: Stream, before: int, after: int, value: float) -> Stream:
     """The padding at the end never comes. Negative amounts crop."""
+    if before == after == 0:  # layers that read the same stream then share its past
+        return x
     if after > 0 and site.time.arrived(x) > x.length:
         raise CannotLowerError("it pads where the signal was cut off before, which a stream has no place for")
     x = site.time.filled(x, value) if before > 0 else x
