@@ -34,8 +34,9 @@ def rows_of(layer: Any, x: Tensor, results: Sequence[Tensor] = ()) -> list[Tenso
 
 
 def damped(covariance: Tensor, ridge: float) -> Tensor:
+    """A column that was quiet on the samples may be loud on other data, so it gets no large weight either."""
     variance = covariance.diagonal().double()
-    return covariance.double() + torch.diag(ridge * variance + 1e-7 * variance.mean() + 1e-30)
+    return covariance.double() + torch.diag(ridge * (variance + 0.25 * variance.mean()) + 1e-30)
 
 
 def covariance_of(centred: Tensor) -> Tensor:
