@@ -127,7 +127,7 @@ def test_a_tie_in_a_softmax_is_right_though_no_sample_had_one():
 
 
 def test_an_error_ahead_of_a_logarithm_is_judged_after_it():
-    model = Net(lambda self, x: self.head(x.log()), head=nn.Linear(16, 4))
+    model = Net(lambda self, x: self.head(x.log()), head=mlp(16, 4, width=128))
     build, ours, floats = compare(model, 10 ** (-4 * torch.rand(256, 1, 16)))
     assert build.manifest.inputs[0].dtype == "int16" and decibels(ours, floats) > 20
 

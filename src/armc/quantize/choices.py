@@ -24,6 +24,8 @@ _STEEP_UNTIL = 18.0  # dB; below it a classifier's answers change
 _LOSING = 26.0  # dB; an input or output whose 8 bits alone leave less than this may get 16
 _AMPLE_FOR_SPEED = 22.0  # dB
 _FREE_DB = 6.5  # short of ample, a model of any size spends what this many dB are worth to a small one
+_CHANCE = 1.5  # the ratio of two estimates of noise that a few samples can account for
+_MOST_DOUBT = 4.0
 _BEST = 60.0  # dB; 8-bit weights rarely allow more
 _SMALL_MODEL = 10_000  # cycles
 
@@ -45,8 +47,16 @@ def choose(statistics: Statistics, policy: Policy, hardware: Hardware) -> Choice
     fixed |= fixed_widths(statistics.graph, statistics.group_of, policy, hardware)
     first = frozenset(group for group in statistics.groups if fixed.get(group, is_inside_a_norm(group)))
     widener, trial = Widener(statistics, hardware, fixed), Trial(statistics)
-    trade = _Trade(policy, widener, Allocation(statistics, policy, hardware, encodings(statistics, first)), trial)
+    at_first = Allocation(statistics, policy, hardware, encodings(statistics, first))
+    trade = _Trade(policy, widener, at_first, trial)
     wide = trade.widen(first) if policy.widening else first
+    if (
+        policy.widening
+        and policy.min_sqnr is None
+        and (doubt := _doubt(statistics, widener, trial, wide)) > max(policy.doubt, _CHANCE)
+    ):
+        trade = _Trade(replace(policy, doubt=doubt), widener, at_first, trial)
+        wide = trade.widen(wide)
     chosen = encodings(statistics, wide)
     allocation = Allocation(statistics, policy, hardware, chosen)
     if policy.coarseness or not trade.may_coarsen:
@@ -56,6 +66,15 @@ def choose(statistics: Statistics, policy: Policy, hardware: Hardware) -> Choice
         tolerance = widener.noise(wide) / 10 if policy.min_sqnr is None else None
         coarseness, weights = coarsen(allocation, trial, trade.weight_noise(wide), tolerance)
     return Choices(wide, wide - first, chosen, coarseness, weights, widener.noise(wide) + sum(weights.noise.values()))
+
+
+def _doubt(statistics: Statistics, widener: Widener, trial: Trial, wide: Groups) -> float:
+    """How many times the predicted noise the activations of a noisy model cause. Large errors do not simply add up."""
+    predicted = widener.noise(wide)
+    has_codes = any("near" in node.meta for node in statistics.group_of)  # their saturation would count as noise
+    if predicted < noise_of(_LOSING) or has_codes or not trial.is_fair:
+        return 1.0
+    return min(trial.activation_noise(encodings(statistics, wide)) / predicted, _MOST_DOUBT)
 
 
 class _Trade:

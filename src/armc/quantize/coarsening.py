@@ -6,35 +6,45 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from armc.graph.evaluation import Visitor
+from armc.graph.symbol import is_constant
 from armc.measure.objective import Results, run
 from armc.measure.threads import in_order
 from armc.quantize.statistics import Statistics
 from armc.quantize.weights import Allocation, Rounded
+from armc.tosa.ir import Encoding
 
 _ROUNDS = 4
 _CLOSE = 1.15  # about 0.1 bit a weight
 
 
 class Trial:
-    """Measures the noise that other weights cause, in each part of each output."""
+    """Measures the noise that other weights or rounded tensors cause, in each part of each output."""
 
     def __init__(self, statistics: Statistics) -> None:
         self.statistics, calibration = statistics, statistics.calibration
         self.samples = [*calibration.judged(statistics.graph), *calibration.rare[:4]]
         self.is_fair = bool(calibration.held_out)
 
-    def _results(self, constants: dict[Node, Tensor]) -> list[Results]:
+    def _results(self, constants: dict[Node, Tensor], visit: Visitor | None = None) -> list[Results]:
         graph = self.statistics.graph
         batches = self.statistics.calibration.batches(graph, self.samples)
-        return list(in_order(lambda batch: run(graph, batch, None, constants), batches))
+        return list(in_order(lambda batch: run(graph, batch, visit, constants), batches))
 
     @cached_property
     def _exact(self) -> list[Results]:
         return self._results({})
 
-    def noises(self, constants: dict[Node, Tensor]) -> Tensor:
-        pairs = zip(self._exact, self._results(constants), strict=True)
+    def noises(self, constants: dict[Node, Tensor], visit: Visitor | None = None) -> Tensor:
+        pairs = zip(self._exact, self._results(constants, visit), strict=True)
         return torch.stack([self.statistics.objective.noises(*pair) for pair in pairs]).sum(0) / len(self.samples)
+
+    def activation_noise(self, encodings: dict[Node, Encoding]) -> float:
+        sources = {node for group in self.statistics.groups for node in group.sources}
+        constants = {node: each.rounded(node.meta["val"]) for node, each in encodings.items() if is_constant(node)}
+        return (
+            self.noises(constants, lambda node, x: encodings[node].rounded(x) if node in sources else None).sum().item()
+        )
 
     @cached_property
     def plain(self) -> Tensor:
