@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.files import MAX_INPUT_ELEMENTS, blame_input, check_node_count
 from armc.frontend.modules import cpu_float32, export
@@ -149,9 +149,9 @@ def _check_shape(program: ExportedProgram, name: str, fake: torch.Tensor, shape:
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return {}
-    return dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False)) | dict(
+    return dict(zip((argument.name for argument in schema_of(node.target).arguments), node.args, strict=False)) | dict(
         node.kwargs
     )
 

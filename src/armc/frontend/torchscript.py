@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.jit._serialization import load as load_script_module
-from torch.utils import _pytree as pytree
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.files import TRUST, blame_input, check_integrity, keeps_state, records
 from armc.frontend.modules import cpu_float32

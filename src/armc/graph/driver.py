@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import ArmcError, CannotLowerError, InputError
 from armc.graph.symbol import arguments, dtype_of, is_complex, is_constant, node_of, origin_of, shape_of, tensor_of
 from armc.registry import Pass, Tally
@@ -90,6 +91,6 @@ def erase_unused(nodes: Iterable[Node]) -> None:
     pending = list(nodes)
     while pending:
         node = pending.pop()
-        if not node.users and not node._erased and node.op in ("call_function", "get_attr"):
+        if not node.users and not is_erased(node) and node.op in ("call_function", "get_attr"):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.symbol import aten, inputs_of
 
 OPS = torch.ops.quantized_decomposed
@@ -44,8 +45,8 @@ def given_by(program: ExportedProgram) -> Given | None:
     }
     given = Given(is_from_prepare_qat=QAT_FORMAT_KEY in program.state_dict)
     for node in program.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and all(x in known for x in node.all_input_nodes):
-            if node.target._schema.is_mutable and node.target is not aten.detach_.default:
+        if isinstance(node.target, OpOverload) and all(x in known for x in node.all_input_nodes):
+            if schema_of(node.target).is_mutable and node.target is not aten.detach_.default:
                 continue
             args: Any = map_arg(node.args, known.__getitem__)
             known[node] = node.target(*args, **map_arg(node.kwargs, known.__getitem__))

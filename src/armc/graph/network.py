@@ -9,14 +9,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, InputError, Origin, Refusal, UnsupportedError
 from armc.graph.driver import erase_unused
 from armc.graph.given import Given, given_by
@@ -189,10 +188,10 @@ def _mutations_are_local(program: ExportedProgram) -> bool:
         aliases: dict[Node, list[Node]] = {}
         for node in nodes:
             op = node.target
-            is_alias = isinstance(op, OpOverload) and any(result.alias_info for result in op._schema.returns)
+            is_alias = isinstance(op, OpOverload) and any(result.alias_info for result in schema_of(op).returns)
             source = node.args[0] if (is_alias or op in _UNDECLARED_VIEWS) and node.args else None
             family = aliases[node] = aliases[source] if isinstance(source, Node) else []
-            if isinstance(op, OpOverload) and op._schema.is_mutable:
+            if isinstance(op, OpOverload) and schema_of(op).is_mutable:
                 is_stored = bool(family) and family[0].op != "call_function"
                 is_stored = is_stored and not (module is program.graph_module and family[0].name in user_inputs)
                 read_later = any(position[user] > position[node] for view in family for user in view.users)
@@ -231,16 +230,16 @@ def _record(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
         case "while_loop":
             return _unroll(graph, *args)
     if not isinstance(op, OpOverload):
-        if isinstance(op, torch._ops.HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator):
             raise CannotLowerError("this kind of control flow is not supported; write it as a Python loop")
         return op(*args, **kwargs)
     if op in _READS_ONLY_SHAPE:
         return op(torch.empty(args[0].shape, device="meta"), *args[1:])
     if op is aten.as_strided.default and not _is_dense(node.args[0]):
         raise CannotLowerError("it reads the storage of a view; call .clone() on its input first")
-    pure = out_of_place(op) if op._schema.is_mutable else op
+    pure = out_of_place(op) if schema_of(op).is_mutable else op
     assert pure is not None
-    is_known = not any(isinstance(arg, Symbol) for arg in tree_leaves((args, kwargs)))
+    is_known = not any(isinstance(arg, Symbol) for arg in pytree.tree_leaves((args, kwargs)))
     if is_known and op is not aten.scalar_tensor.default and torch.Tag.nondeterministic_seeded not in op.tags:
         result = pure(*args, **kwargs)
         result = result.zero_() if "empty" in op.__name__ else result
@@ -262,7 +261,7 @@ def _both_branches(graph: Graph, predicate: Any, then: GraphModule, otherwise: G
 
 def _unroll(graph: Graph, condition: GraphModule, body: GraphModule, carried: Any, others: Any) -> Any:
     for _ in range(MAX_LOOP_STEPS + 1):
-        (proceed,) = tree_leaves(_inline(graph, condition, [*carried, *others]))
+        (proceed,) = pytree.tree_leaves(_inline(graph, condition, [*carried, *others]))
         if isinstance(proceed, Symbol):
             raise CannotLowerError("the number of steps depends on the data; count to a fixed bound and use where")
         if not proceed:
@@ -275,5 +274,5 @@ def _origin(node: Node) -> Origin:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = next((frame for frame in reversed(frames) if "/torch/" not in frame[0]), (frames or [("", "")])[-1])
-    name = getattr(node.target, "_opname", None) or getattr(node.target, "__name__", "")
+    name = name_of(node.target) or getattr(node.target, "__name__", "")
     return Origin(paths[-1] if paths else "", name, f"{Path(file).name}:{line}" if file else "")

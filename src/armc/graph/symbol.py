@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_leaves
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, Origin
 
 aten = torch.ops.aten
@@ -31,10 +30,10 @@ class Symbol(Tensor):
     node: Node
     aliased = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, node: Node) -> Symbol:
-        symbol = Tensor._make_wrapper_subclass(cls, shape_of(node), dtype=dtype_of(node), device=torch.device("cpu"))
+        symbol = make_wrapper_subclass(cls, shape_of(node), dtype=dtype_of(node), device=torch.device("cpu"))
         symbol.node = node
         return symbol
 
@@ -46,7 +45,7 @@ class Symbol(Tensor):
         symbols: list[Symbol] = []
         map_aggregate((args, kwargs), lambda arg: symbols.append(arg) if isinstance(arg, Symbol) else None)
         graph, first = symbols[0].node.graph, args[0]
-        if not op._schema.is_mutable:
+        if not schema_of(op).is_mutable:
             result = call(graph, op, *args, **kwargs or {})
             if op.is_view:
                 map_aggregate((first, result), lambda view: setattr(view, "aliased", True))
@@ -59,12 +58,12 @@ class Symbol(Tensor):
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
-    name = op._opname.replace("__i", "__") if op._opname.startswith("__i") else op._opname.removesuffix("_")
+    name = name_of(op).replace("__i", "__") if name_of(op).startswith("__i") else name_of(op).removesuffix("_")
     packet: Any = getattr(aten, name, None)
     overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
-    types = [parameter.type for parameter in op._schema.arguments]
+    types = [parameter.type for parameter in schema_of(op).arguments]
     return next(
-        (p for p in overloads if not p._schema.is_mutable and [a.type for a in p._schema.arguments] == types), None
+        (p for p in overloads if not schema_of(p).is_mutable and [a.type for a in schema_of(p).arguments] == types), None
     )
 
 
@@ -114,6 +113,12 @@ def arguments(node: Node) -> Any:
     return map_arg(node.args, tensor_of)
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The same, by the names in the operator's schema."""
+    names = (parameter.name for parameter in schema_of(node.target).arguments)
+    return dict(zip(names, arguments(node), strict=False))
+
+
 def node_of(graph: Graph, x: Tensor) -> Node:
     if isinstance(x, Symbol):
         return x.node
@@ -140,10 +145,10 @@ def call(graph: Graph, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     args, kwargs = map_aggregate((args, kwargs), _single_precision)
     kwargs = {key: arg for key, arg in kwargs.items() if key not in _PLACEMENT and arg is not None}
     if isinstance(op, OpOverload):
-        rest = [parameter for parameter in op._schema.arguments[len(args) :] if not parameter.kwarg_only]
+        rest = [parameter for parameter in schema_of(op).arguments[len(args) :] if not parameter.kwarg_only]
         args = (*args, *(kwargs.pop(parameter.name, parameter.default_value) for parameter in rest))
     val = _infer(op, _describe(args), tuple((key, _describe(arg)) for key, arg in kwargs.items()))
-    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(val)):  # a question about shapes or dtypes
+    if not any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(val)):  # a question about shapes or dtypes
         return val
     args, kwargs = map_aggregate((args, kwargs), lambda arg: node_of(graph, arg) if isinstance(arg, Tensor) else arg)
     node = graph.call_function(op, args, kwargs)
@@ -165,7 +170,7 @@ def _single_precision(arg: Any) -> Any:
 
 def call_like(node: Any, *args: Any) -> Any:
     """The operator of `node` on other arguments, as part of the same layer."""
-    if not any(isinstance(arg, Symbol) for arg in tree_leaves(args)):
+    if not any(isinstance(arg, Symbol) for arg in pytree.tree_leaves(args)):
         return node.target(*args, **node.kwargs)
     result = call(node.graph, node.target, *args, **node.kwargs)  # type: ignore[arg-type]
     result.node.meta["origin"] = origin_of(node)
@@ -190,7 +195,7 @@ def _materialize(description: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _infer(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     kwargs = {key: _materialize(arg) for key, arg in kwargs}
-    if isinstance(op, OpOverload) and any(p.name == "device" and p.kwarg_only for p in op._schema.arguments):
+    if isinstance(op, OpOverload) and any(p.name == "device" and p.kwarg_only for p in schema_of(op).arguments):
         kwargs["device"] = "meta"
     if op is aten.istft.default:  # it reads the window's values, so it runs on no meta tensor
         ones = (torch.ones_like(x, device="cpu") if isinstance(x, Tensor) else x for x in _materialize(args))

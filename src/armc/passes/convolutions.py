@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
+from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
 from armc.graph.primitives import shrunk
 from armc.graph.symbol import arguments, aten, is_constant, shape_of
@@ -21,7 +23,7 @@ _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose
 def convolutions_to_conv2d(node: Node) -> Tensor | None:
     """conv1d, conv3d, transposed and "same" convolutions -> conv2d"""
     op: Any = node.target
-    given = dict(zip((parameter.name for parameter in op._schema.arguments), arguments(node), strict=False))
+    given = named_arguments(node)
     x, weight, bias, groups = given["input"], given["weight"], given["bias"], given["groups"]
     rank, padding = weight.dim() - 2, given["padding"]
     stride, dilation = (list(given[key]) * (rank // len(given[key])) for key in ("stride", "dilation"))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError
 from armc.graph.primitives import HUGE
 from armc.graph.symbol import arguments, aten, shape_of
@@ -33,7 +34,7 @@ _UPSAMPLING = {
 
 
 def _rank(node: Any) -> int:
-    name = node.target._opname
+    name = name_of(node.target)
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in name)
 
 

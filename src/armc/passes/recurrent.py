@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError
 from armc.graph.symbol import arguments, aten, is_constant
 from armc.registry import rewrites
@@ -79,7 +80,7 @@ def unroll_recurrent_layers(node: Node) -> State:
         for index in range(layer * directions, (layer + 1) * directions):
             weights = list(parameters[index * count : (index + 1) * count])
             weights = [*weights[:2], *([] if has_bias else [None, None]), *weights[2:], None][:5]
-            kind, state = node.target._opname, [part[index] for part in initial]  # type: ignore[union-attr]
+            kind, state = name_of(node.target), [part[index] for part in initial]
             outputs, state = _sweep(kind, x, state, weights, backwards=index % directions == 1)
             halves.append(torch.stack(outputs))
             finals.append(state)
@@ -91,6 +92,6 @@ def unroll_recurrent_layers(node: Node) -> State:
 def decompose_recurrent_cells(node: Node) -> Tensor | State:
     """lstm_cell, gru_cell, rnn_cell -> linear layers and gates"""
     x, state, *weights = arguments(node)
-    kind, single = node.target._opname.removesuffix("_cell"), isinstance(state, Tensor)  # type: ignore[union-attr]
+    kind, single = name_of(node.target).removesuffix("_cell"), isinstance(state, Tensor)
     _, state = _sweep(kind, x[None], [state] if single else list(state), [*weights, None])
     return state[0] if single else state

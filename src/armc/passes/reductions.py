@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
+from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
 from armc.graph.primitives import HUGE
 from armc.graph.symbol import arguments, aten, dtype_of, shape_of
@@ -140,15 +142,15 @@ def decompose_topk(x: Tensor, count: int, dim: int, largest: bool, *_: Any) -> t
 def decompose_var(node: Node) -> Any:
     """var, std -> the sum of squared deviations"""
     op: Any = node.target
-    given = dict(zip((parameter.name for parameter in op._schema.arguments), arguments(node), strict=False))
+    given = named_arguments(node)
     x, dims, keepdim = given["self"], given.get("dim"), given.get("keepdim", node.kwargs.get("keepdim", False))
     correction: Any = given.get("unbiased", node.kwargs.get("correction", 1))
     axes = _dims(x, dims)
     mean = x.mean(axes, True)
     deviation = x - mean
     variance = (deviation * deviation).sum(axes, keepdim) / (_count(x, dims) - correction)
-    spread = variance.sqrt() if op._opname.startswith("std") else variance
-    return (spread, mean.reshape(spread.shape)) if op._opname.endswith("mean") else spread
+    spread = variance.sqrt() if name_of(op).startswith("std") else variance
+    return (spread, mean.reshape(spread.shape)) if name_of(op).endswith("mean") else spread
 
 
 @decomposes(aten.linalg_vector_norm)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
+from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
 from armc.graph.symbol import arguments, aten, is_constant, shape_of
 from armc.passes.complex import Parts, is_zero, joined, parts_of
@@ -23,7 +25,7 @@ def _check_size(points: int) -> None:
 
 
 def _named(node: Any) -> dict[str, Any]:
-    given = dict(zip((parameter.name for parameter in node.target._schema.arguments), arguments(node), strict=False))
+    given = named_arguments(node)
     if given["window"] is not None and (not is_constant(given["window"]) or given["window"].is_complex()):
         raise CannotLowerError("its window must be a real constant")
     _check_size(given["n_fft"])

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.artifacts.manifest import next_state
 from armc.graph.network import Network, Port, held_states, in_pytorch
 from armc.graph.symbol import as_module, aten, inputs_of, is_constant, outputs_of, placeholder
@@ -120,7 +120,7 @@ def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "_opname", "")
+    return name_of(node.target)
 
 
 def _is_dequantize(node: Node) -> bool:
@@ -133,4 +133,4 @@ def _is_attached(node: Node) -> bool:
 
 
 def _is_complex(node: Node) -> bool:
-    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(node.meta["val"]))
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(node.meta["val"]))

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, InputError, Origin
 from armc.frontend.files import blame_input
 from armc.frontend.foreign import rounding, windows
@@ -125,15 +124,15 @@ class _Recorder(TorchDispatchMode):
         if not results and op.overloadpacket not in _READ_VALUES:
             return result
         twins: list[Any] = [None] * len(results)
-        with self.recording.operator(Origin(self.paths[-1], op._opname)):
+        with self.recording.operator(Origin(self.paths[-1], name_of(op))):
             if not results:
                 raise CannotLowerError("the model's control flow depends on the values of its input; use where")
-            if op._schema.is_mutable and id(args[0]) not in self.twins:
+            if schema_of(op).is_mutable and id(args[0]) not in self.twins:
                 raise CannotLowerError("it writes into a stored tensor; give the model from before convert")
             real_args, real_kwargs = pytree.tree_map_only(Tensor, self.real, (args, kwargs or {}))
             floats = pytree.tree_leaves(self._float_form(op, real_args, real_kwargs))
             twins = list(map(_like, floats, results, strict=True))
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             storage = args[0].untyped_storage().data_ptr()
             self.overwritten |= {key for key, (x, _) in self.twins.items() if x.untyped_storage().data_ptr() == storage}
         for y, twin in zip(results, twins, strict=True):
@@ -142,9 +141,9 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _float_form(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op.namespace == "aten" and "quantize" not in op._opname:
-            return ((op._schema.is_mutable and out_of_place(op)) or op)(*args, **kwargs)
-        unfused = re.sub(r"(?<!leaky)_relu$", "", op._opname)
+        if op.namespace == "aten" and "quantize" not in name_of(op):
+            return ((schema_of(op).is_mutable and out_of_place(op)) or op)(*args, **kwargs)
+        unfused = re.sub(r"(?<!leaky)_relu$", "", name_of(op))
         name = re.sub(r"[123]d$", "", unfused)
         if name in ("conv", "conv_transpose"):
             y = self._convolved(args[0], args[1], name == "conv_transpose")
@@ -157,7 +156,7 @@ class _Recorder(TorchDispatchMode):
             raise CannotLowerError("its scale is computed at run time; give the float model, or quantize statically")
         else:
             raise CannotLowerError(UNKNOWN)
-        return y if unfused == op._opname else y.relu()
+        return y if unfused == name_of(op) else y.relu()
 
     def _convolved(self, x: Tensor, packed: Any, is_transposed: bool) -> Tensor:
         """A convolution of one axis is packed as one of two."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.modules import copy_for_inference
 from armc.graph.given import OPS
@@ -87,7 +88,7 @@ def _packet(node: Node) -> Any:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "_opname", "").removesuffix("_")
+    return name_of(node.target).removesuffix("_")
 
 
 def _replace(node: Node, values: list[Any]) -> None:

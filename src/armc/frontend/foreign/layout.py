@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.driver import run_passes
 from armc.graph.given import OPS
 from armc.graph.symbol import aten, call, inputs_of, is_constant, shape_of, tensor_of
@@ -75,7 +76,7 @@ def convolves_channels_first(graph: Graph) -> bool:
     reached = {x for x in inputs_of(graph) if len(shape_of(x)) > 2}
     for node in graph.nodes:
         if node.target not in _REARRANGING and not reached.isdisjoint(node.all_input_nodes):
-            if getattr(node.target, "_opname", "").startswith("conv"):
+            if name_of(node.target).startswith("conv"):
                 return True
             reached.add(node)
     return False
