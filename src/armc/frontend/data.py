@@ -170,7 +170,7 @@ def _from_sounds(files: list[Path], only: _Input, sample_rate: int | None) -> La
 
     def open_part(number: int) -> Sequence[Sample]:
         windows = Windows(recordings[number], only.shape, rate)
-        stored: Callable[[np.ndarray], np.ndarray] = to_pcm if only.dtype is torch.int16 else np.asarray
+        stored: Any = to_pcm if only.dtype is torch.int16 else np.asarray
         return LazySamples(len(windows), lambda index: (only.tensor(stored(windows[index]), str(files[number])),))
 
     samples = _chain(len(files), open_part)

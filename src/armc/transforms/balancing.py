@@ -62,7 +62,7 @@ def _times(x: Node, factor: Tensor) -> Tensor:
     layer: Any = x.args[0] if x.target is aten.clamp.default and sole_user(x) else x
     if layer is not x and layer.target in WEIGHTED and sole_user(layer):  # after a clamp it would take a pass
         source, weight, bias, *rest = arguments(layer)
-        bounds = (bound and bound * factor.item() for bound in x.args[1:])
+        bounds = (bound and bound * factor.item() for bound in arguments(x)[1:])
         return call_like(x, call_like(layer, source, weight * factor, bias * factor, *rest), *bounds)
     return tensor_of(x) * factor if is_constant(x) else call(x.graph, aten.mul.Tensor, tensor_of(x), factor)
 

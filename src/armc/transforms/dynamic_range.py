@@ -175,7 +175,7 @@ def _in_integers(total: WideSum, parts: list[Tensor], formula: Formula) -> Tenso
 @transforms(needs=("real data", "free weights", "no checkpoint"))
 def amplify_quiet_bands(graph: Graph, calibration: Calibration, hardware: Hardware) -> list[Node]:
     """a filter bank, then its power -> a gain for each band in the bank's weights, undone in the 32-bit sum"""
-    sources: dict[Node, list[tuple[Any, int]]] = {}
+    sources: dict[Any, list[tuple[Any, int]]] = {}
     for node in graph.find_nodes(op="call_function", target=wide_lookup):
         found = [layer_under(part) for part in node.args[0]]
         if None not in found and len({each[1] for each in found if each}) == 1:

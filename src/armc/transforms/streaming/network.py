@@ -14,6 +14,7 @@ from armc.errors import CannotLowerError, Refusal, UnsupportedError
 from armc.graph.network import Network, held_states, in_pytorch
 from armc.graph.symbol import as_module, aten, call, inputs_of, is_constant, origin_of, outputs_of, placeholder
 from armc.measure.equivalence import Equivalence, decides
+from armc.torch_compat import pytree
 from armc.transforms.streaming import attention, edges
 from armc.transforms.streaming.operators import LOOKS_AHEAD, RECURRENT, RULES, NeedsWindowError, Site, pointwise
 from armc.transforms.streaming.timeline import StepError, Stream, Timeline
@@ -173,7 +174,7 @@ class _Builder:
         if not (summaries := [x for x in operands.values() if isinstance(x, _Summary)]):
             return result
         lag = max(x.lag for x in summaries)
-        return map_aggregate(result, lambda y: _Summary(y, summaries[0].cause, lag))
+        return pytree.tree_map(lambda y: _Summary(y, summaries[0].cause, lag), result)
 
     def _window(self, node: Node, stream: Stream, cause: Node) -> _Summary:
         """The positions that the whole tensor has when a window's last call comes, or the latest that have arrived."""
