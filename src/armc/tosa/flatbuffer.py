@@ -117,7 +117,7 @@ def serialize(graph: Graph) -> Serialized:
 def _attribute(value: Value, name: str) -> Any:
     if name in _ALWAYS:
         return _ALWAYS[name]
-    attr = (_DEFAULTS | value.attrs)[name]
+    attr: Any = (_DEFAULTS | value.attrs)[name]
     if name in ("min_val", "max_val"):
         return list(torch.tensor([attr], dtype=value.dtype).numpy().tobytes())
     if name == "acc_type":
