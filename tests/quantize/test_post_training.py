@@ -115,7 +115,7 @@ def test_channels_are_not_split_where_that_would_crush_the_next_layers_weights(m
     expand, project = nn.Linear(32, 256), nn.Linear(256, 32)
     expand.weight[:16] *= 200
     expand.bias[:16] = -350  # so they fire seldom, as a transformer's outliers do
-    build, _ = measure(nn.Sequential(expand, nn.GELU(), project), (64, 32))
+    build, _ = measure(nn.Sequential(expand, nn.GELU(), project), (64, 32), min_sqnr=0)
     assert "split-by-range" not in applied(build)
 
 
@@ -207,10 +207,10 @@ def test_a_model_that_is_already_pruned_keeps_its_zeros(measure, steps):
 def test_pruning_leaves_two_zeros_in_four_and_saves_cycles(measure):
     model, options = (
         convolutions(),
-        {"target": "ethos-u85", "memory_mode": "Shared_Sram", "min_sqnr": 12, "draw": smooth},
+        {"target": "ethos-u85", "memory_mode": "Shared_Sram", "draw": smooth},
     )
-    pruned, sqnr = measure(model, (1, 4, 16, 16), **options)
-    dense, _ = measure(model, (1, 4, 16, 16), "disable: [prune-weights]", **options)
+    pruned, sqnr = measure(model, (1, 4, 16, 16), "quantization: {min_sqnr: 12}", **options)
+    dense, _ = measure(model, (1, 4, 16, 16), "{quantization: {min_sqnr: 12}, disable: [prune-weights]}", **options)
     weight = [value for value in deserialize(pruned.tosa[0]).operators() if value.op == "CONV2D"][-1].inputs[1].data
     assert "prune-weights" in applied(pruned) and sqnr > 11
     assert weight.reshape(-1, 4).count_nonzero(1).max() == 2
