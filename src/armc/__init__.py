@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from armc.pipeline.quantizer import Quantizer
     from armc.qat import prepare_qat
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ArmcError",
     "BudgetError",

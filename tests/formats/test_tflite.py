@@ -291,5 +291,5 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("armc.frontend.tflite")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
-    with pytest.raises(InputError, match=r"pip install 'armc\[tflite\]'"):
+    with pytest.raises(InputError, match="pip install ai-edge-litert"):
         load_model(str(path))

@@ -14,7 +14,7 @@ def require_page(settings: Settings) -> None:
             f"--html shows cycles and memory, which need an Ethos-U target, and not {settings.target.name}"
         )
     if find_spec("matplotlib") is None:
-        raise InputError("--html needs matplotlib; run: pip install 'armc[html]'")
+        raise InputError("--html needs matplotlib; run: uv pip install matplotlib")
 
 
 def page_of_build(manifest: Manifest, settings: Settings) -> bytes:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from importlib.metadata import version
+from armc import __version__
 from typing import NamedTuple
 
 from armc.artifacts.build import Build, package, package_parts
@@ -66,7 +66,7 @@ def _manifest(division: Division, attempt: Attempt, settings: Settings) -> Manif
     ]
     on_cpu = [[x for x in part.nodes if x.target is not operator.getitem] for part in division.parts if not part.on_npu]
     return Manifest(
-        armc=version("armc"),
+        armc=__version__,
         target=target.name,
         profile=settings.profile.name,
         board=target.board,

@@ -10,6 +10,7 @@ from armc.frontend.sources import Found
 
 _PICKLE = b"\x80"
 _IR_VERSION = b"\x08"  # the tag of the first field of an ONNX model
+_LIBRARIES = {"onnx": "onnx onnxruntime", "tflite": "ai-edge-litert"}
 
 
 def format_of(path: Path) -> str | None:
@@ -27,5 +28,5 @@ def read_as(name: str, path: Path, shapes: Sequence[Shape]) -> Found:
     try:
         reader = importlib.import_module(f"armc.frontend.{name}.reader")
     except ModuleNotFoundError as error:
-        raise InputError(f"Reading {path} needs {error.name}. Install it with: pip install 'armc[{name}]'") from error
+        raise InputError(f"Reading {path} needs {error.name}. Install it with: uv pip install {_LIBRARIES[name]}") from error
     return reader.read(path, shapes)
