@@ -17,6 +17,8 @@ from armc.measure.threads import in_order
 
 _FEW_FEATURES = 32  # more may well have some that are always zero, as the corners of a picture are
 
+_WILD = 32  # times the usual peak, which costs five bits
+
 Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Answers = tuple[int, Sequence[Tensor], Sequence[Tensor]]  # a sample's index, float's results, and the build's
 
@@ -89,6 +91,7 @@ def _constant_inputs(network: Network, calibration: Calibration) -> Iterator[str
                 continue
             where = place_of(is_constant)
         yield f"Input {port.name}{where} is the same in all samples, so other values of it may be clipped."
+        yield from _outliers(calibration, place, port.name)
 
 
 def _growing_states(network: Network, calibration: Calibration) -> Iterator[str]:
@@ -104,6 +107,21 @@ def _is_always_certain(node: Node, signal: Moments) -> bool:
     """Whether these are probabilities that are, on all samples together, less undecided than one of a half."""
     undecided = signal.samples * (signal.mean * (1 - signal.mean) - signal.variance)
     return logits_of(node) is not None and bool(undecided.min() >= -1e-6 and 0 < undecided.sum() < 0.25)
+
+
+def _outliers(calibration: Calibration, place: int, name: str) -> Iterator[str]:
+    """Rare samples are never clipped, so a glitch sets the ranges. Only the user can tell it from an event."""
+
+    def peak(index: int) -> float:
+        x = calibration.inputs(index)[place]
+        return x.abs().where(usable(x), 0).max().item() if x.is_floating_point() else 0.0
+
+    usual = max(map(peak, calibration.held_out)) if calibration.rare else 0.0
+    if wild := [index for index in calibration.rare if 0 < _WILD * usual < peak(index)]:
+        yield (
+            f"Sample {wild[0]}, counting from 0, has the extreme value {peak(wild[0]):.4g} in {name}, where others "
+            f"reach {usual:.4g}. It makes every range coarse and the SQNR flattering; if it is a glitch, leave it out."
+        )
 
 
 def _doubts(network: Network, calibration: Calibration, outputs: Sequence[OutputScore]) -> Iterator[str]:

@@ -61,6 +61,7 @@ def verify_build(
     in_float = closed_loop(network.reference, ([*x, *initial] for x in samples), [(s.input, s.output) for s in states])
     built = _answers(Runner(build), samples, [(s.input, s.output) for s in states if s.held_by == "caller"])
     hits = Counter[tuple[int, str]]()
+    one_below = 0.0  # float answers that are one less than their label
     for number, (expected, actual) in enumerate(zip(in_float, built, strict=True)):
         progress(f"Running sample {number + 1} of {len(samples)}")
         for scorer, floats, ours in zip(scorers, expected, actual, strict=False):
@@ -71,6 +72,9 @@ def verify_build(
             if truths is not None and index == classifiers[0]:
                 truth = truths[number]
                 hits.update({(index, "top1"): np.mean(ours == truth), (index, "float_top1"): np.mean(floats == truth)})
+                one_below += np.mean(floats == truth - 1)
+    if truths is not None and truths.min() > 0 and one_below > 2 * hits[classifiers[0], "float_top1"] + len(samples) / 5:
+        raise InputError("the labels count from 1, judging by the float model's answers; let them count from 0")
     outputs = [scorer.score() for scorer in scorers]
     for (index, figure), total in hits.items():
         setattr(outputs[index], figure, round(100 * float(total) / len(samples), 2))
