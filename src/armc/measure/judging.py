@@ -91,7 +91,6 @@ def _constant_inputs(network: Network, calibration: Calibration) -> Iterator[str
                 continue
             where = place_of(is_constant)
         yield f"Input {port.name}{where} is the same in all samples, so other values of it may be clipped."
-        yield from _outliers(calibration, place, port.name)
 
 
 def _growing_states(network: Network, calibration: Calibration) -> Iterator[str]:
@@ -134,6 +133,8 @@ def _doubts(network: Network, calibration: Calibration, outputs: Sequence[Output
         return
     yield from _constant_inputs(network, calibration)
     yield from _growing_states(network, calibration)
+    for place, port in enumerate(network.inputs):
+        yield from _outliers(calibration, place, port.name)
     for output, node in zip(outputs, outputs_of(network.graph), strict=False):
         if not _is_supported(node, len(calibration.judged(network.graph))):
             yield f"Too few samples were held out to measure the error of {output.name}. Give at least 32."
