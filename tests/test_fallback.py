@@ -92,7 +92,7 @@ CASES = {
     "state on the NPU": (accumulates_on_the_npu, 1),
     "state that is an output": (keeps_a_transposed_copy, 1),
     "state across parts": (accumulates_across_parts, 2),
-    "complex numbers": (lambda net, x: net.a(torch.fft.rfft(x).abs()), 1),
+    "complex numbers": (lambda net, x: net.a(torch.fft.rfft(ranked(x)).abs()), 1),
     "nothing for the NPU": (lambda net, x: ranked(x), 0),
 }
 
@@ -174,7 +174,7 @@ def test_a_profile_sets_precision_in_whichever_partition_has_the_module(tmp_path
     assert build.manifest.outputs[0].dtype == "int16"
     assert build.manifest.quantization.data != "calibration"
     found = api.verify(build, Net(between), samples(3), reference=True)
-    assert found.reference_samples == 3 and found.outputs[0].sqnr > 16
+    assert found.reference_samples == 3 and found.outputs[0].cosine > 0.999
 
 
 INDEX, WEIGHT = torch.tensor([2, 0]), torch.linspace(-1, 1, 144).view(4, 4, 3, 3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,6 +19,8 @@ from armc.pipeline import stages
 from armc.pipeline.runner import Runner, on_executor
 
 from .reference import ReferenceModel
+
+EIGHT_BITS = Path(__file__).with_name("int8.yaml")
 
 
 class Variant(NamedTuple):

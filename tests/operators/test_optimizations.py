@@ -92,8 +92,9 @@ def applied(build):
 @pytest.mark.parametrize(("name", "variant", "model", "shape"), CASES, ids=[case[0] for case in CASES])
 def test_a_pass_keeps_the_numbers_and_saves_cycles(harness, tmp_path, name, variant, model, shape):
     case = Case(name, model, shape, slack=4)
-    build = harness.verify(case, variant, optimize="speed")
-    plain = harness.compile(case, variant, optimize="speed", profile=without(name, tmp_path))
+    rival = "fold-channel-shuffles"  # it would take the shuffles first
+    build = harness.verify(case, variant, optimize="speed", profile=without(rival, tmp_path))
+    plain = harness.compile(case, variant, optimize="speed", profile=without(f"{rival}, {name}", tmp_path))
     assert name in applied(build)
     assert build.manifest.estimate.cycles < plain.manifest.estimate.cycles
 
@@ -134,7 +135,7 @@ def separable(channels, kernel):
 def two_blocks(stem, first, down, skip, x):
     x = stem(x).relu()
     x = (x + first(x)).relu()
-    return down(x) + skip(x)
+    return down(x).relu() + skip(x)
 
 
 SMALL = [

@@ -14,6 +14,7 @@ from armc.errors import ArmcError, InputError, UnsupportedError
 from armc.pipeline.runner import Runner
 from armc.tosa.flatbuffer import deserialize
 
+from .harness import EIGHT_BITS
 from .case import Case, Function, uniform
 from .table import CASES
 from .table.models import endless_loop
@@ -189,4 +190,4 @@ def summing(count):
 def test_a_sum_that_could_overflow_the_accumulator_is_refused(model):
     samples = [(x,) for x in torch.rand(4, 1, 2, 100_000, generator=torch.Generator().manual_seed(0))]
     with pytest.raises(UnsupportedError, match="100000 products could overflow"):
-        armc.compile(torch.export.export(model, samples[0]), target="tosa-int", calibration=samples)
+        armc.compile(torch.export.export(model, samples[0]), target="tosa-int", calibration=samples, profile=EIGHT_BITS)

@@ -14,6 +14,7 @@ from armc.tosa.builder import Builder
 from armc.tosa.ir import INT32, Graph
 from armc.tosa.noise import real_and_noise
 
+from .harness import EIGHT_BITS
 from .case import Case, integers
 from .streams import PROFILES
 from .vela_faults import FAULTS, INT8
@@ -27,7 +28,7 @@ class Residual(nn.Module):
         self.branch = nn.Conv2d(8, 8, 3, padding=1)
 
     def forward(self, x):
-        return x + self.branch(x)
+        return x + self.branch(x).relu()
 
 
 def test_the_addition_that_vela_gets_wrong_is_stopped_and_its_layer_is_named(harness, monkeypatch, tmp_path):
@@ -36,7 +37,7 @@ def test_the_addition_that_vela_gets_wrong_is_stopped_and_its_layer_is_named(har
     monkeypatch.setattr(elementwise, "_ratio", lambda ratio, _: round(1024 * ratio) / 1024)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), Residual(), nn.Tanh(), nn.Conv2d(8, 4, 1))
     with pytest.raises(ArmcError, match=r"^add in 2 .*every command stream") as raised:
-        harness.compile(Case("residual", model, (1, 3, 12, 12)), "u55", output=tmp_path / "model.pte")
+        harness.compile(Case("residual", model, (1, 3, 12, 12)), "u55", profile=EIGHT_BITS, output=tmp_path / "model.pte")
     assert raised.value.exit_code == 1
     assert not list(tmp_path.iterdir())
 

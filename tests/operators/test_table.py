@@ -3,6 +3,7 @@ import torch
 
 from armc.pipeline.runner import Runner
 
+from .harness import EIGHT_BITS
 from .case import Case, integers
 from .harness import USUAL
 from .table import CASES
@@ -34,7 +35,8 @@ def test_float_io_has_the_models_own_tensors(harness, name):
 
 @pytest.mark.parametrize(("variant", "dtype"), [("fp16", "float16"), ("int16", "int16"), ("u55", "int8")])
 def test_the_profile_sets_the_stored_type(harness, variant, dtype):
-    manifest = harness.compile(BY_NAME["linear"], variant).manifest
+    options = {"profile": EIGHT_BITS} if dtype == "int8" else {}
+    manifest = harness.compile(BY_NAME["linear"], variant, **options).manifest
     assert manifest.inputs[0].dtype == manifest.outputs[0].dtype == dtype
 
 

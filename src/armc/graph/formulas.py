@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.primitives import FUNCTIONS
 from armc.graph.symbol import aten, is_float, scalar_of
 
@@ -75,6 +76,6 @@ def formula_for(root: Node, steps: list[Any]) -> Formula:
                 for a in step.args
             ]
             casts = [is_float(step)] if step.target is aten._to_copy.default else []
-            formula.append((step.target._opname, (*operands, *casts)))
+            formula.append((name_of(step.target), (*operands, *casts)))
         numbers[step] = len(formula)
     return tuple(formula)

@@ -18,6 +18,7 @@ from armc.quantize.distillation import distill
 from armc.quantize.post_training import Quantized
 from armc.registry import Tally
 
+_UNSEEN_GAIN = 10.0  # dB
 _ATTEMPTS = 3
 _POOR_SQNR = 24.0  # below it, a build that is far worse than predicted gets a second try
 _SURPRISE = 3.0  # times the predicted noise
@@ -73,6 +74,8 @@ def _quantized(division: Division, is_real: bool, settings: Settings, backend: B
         if not _shortfall(attempt, needed, is_real, settings):
             break
         asked = 40 if asked is None else asked + min(max((needed or 0) - attempt.reached, 0), 6) + 1
+        if len(division.pieces) > 1:  # a piece cannot see what the parts after it make of its error
+            asked += _UNSEEN_GAIN
         attempt = attempt_with(division, {"min_sqnr": asked}, settings, backend)
         is_enough = not _shortfall(attempt, needed, is_real, settings)
         best = attempt if is_enough else max(best, attempt, key=lambda each: each.reached)
