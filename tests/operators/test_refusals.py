@@ -14,8 +14,8 @@ from armc.errors import ArmcError, InputError, UnsupportedError
 from armc.pipeline.runner import Runner
 from armc.tosa.flatbuffer import deserialize
 
-from .harness import EIGHT_BITS
 from .case import Case, Function, uniform
+from .harness import EIGHT_BITS
 from .table import CASES
 from .table.models import endless_loop
 

@@ -14,8 +14,8 @@ from armc.tosa.builder import Builder
 from armc.tosa.ir import INT32, Graph
 from armc.tosa.noise import real_and_noise
 
-from .harness import EIGHT_BITS
 from .case import Case, integers
+from .harness import EIGHT_BITS
 from .streams import PROFILES
 from .vela_faults import FAULTS, INT8
 
@@ -37,7 +37,9 @@ def test_the_addition_that_vela_gets_wrong_is_stopped_and_its_layer_is_named(har
     monkeypatch.setattr(elementwise, "_ratio", lambda ratio, _: round(1024 * ratio) / 1024)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), Residual(), nn.Tanh(), nn.Conv2d(8, 4, 1))
     with pytest.raises(ArmcError, match=r"^add in 2 .*every command stream") as raised:
-        harness.compile(Case("residual", model, (1, 3, 12, 12)), "u55", profile=EIGHT_BITS, output=tmp_path / "model.pte")
+        harness.compile(
+            Case("residual", model, (1, 3, 12, 12)), "u55", profile=EIGHT_BITS, output=tmp_path / "model.pte"
+        )
     assert raised.value.exit_code == 1
     assert not list(tmp_path.iterdir())
 

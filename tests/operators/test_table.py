@@ -3,9 +3,8 @@ import torch
 
 from armc.pipeline.runner import Runner
 
-from .harness import EIGHT_BITS
 from .case import Case, integers
-from .harness import USUAL
+from .harness import EIGHT_BITS, USUAL
 from .table import CASES
 
 BY_NAME = {case.name: case for case in CASES}

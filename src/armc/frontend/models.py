@@ -17,7 +17,6 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend import archives, files, programs, sources, torchscript
 from armc.frontend.ao import converted, prepared
@@ -29,6 +28,9 @@ from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.frontend.state import Call
 from armc.graph.network import Network
+from armc.torch_compat import (
+    pytree,
+)
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError, Origin, Refusal, UnsupportedError
 from armc.frontend.files import MAX_STEPS, blame_input, check_model_size, check_node_count, plain_name
 from armc.frontend.state import Call, check_kept, consecutive_outputs, move_to_buffers, probe
+from armc.torch_compat import (
+    pytree,
+)
 
 
 def cpu_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,11 +11,15 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.files import MAX_INPUT_ELEMENTS, blame_input, check_node_count
 from armc.frontend.modules import cpu_float32, export
 from armc.frontend.units import parse_shape
+from armc.torch_compat import (
+    OpOverload,
+    pytree,
+    schema_of,
+)
 
 aten = torch.ops.aten
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)

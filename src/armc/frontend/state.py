@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.frontend.files import keeps_state, plain_name
+from armc.torch_compat import (
+    pytree,
+)
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword arguments
 _DEPTH = 4  # of the objects and containers that are searched below a layer

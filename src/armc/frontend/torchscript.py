@@ -11,7 +11,6 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.jit._serialization import load as load_script_module
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.files import TRUST, blame_input, check_integrity, keeps_state, records
 from armc.frontend.modules import cpu_float32
@@ -19,6 +18,9 @@ from armc.frontend.pickles import load_pickle
 from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.frontend.state import Call
+from armc.torch_compat import (
+    pytree,
+)
 
 aten = torch.ops.aten
 _READS_VALUES = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default)

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import ArmcError, CannotLowerError, InputError
 from armc.graph.symbol import arguments, dtype_of, is_complex, is_constant, node_of, origin_of, shape_of, tensor_of
 from armc.registry import Pass, Tally
+from armc.torch_compat import (
+    is_erased,
+)
 
 MAX_NODES = 100_000
 _MAX_REWRITES_PER_NODE = 100

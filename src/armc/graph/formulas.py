@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.primitives import FUNCTIONS
 from armc.graph.symbol import aten, is_float, scalar_of
+from armc.torch_compat import (
+    name_of,
+)
 
 # A formula is plain data, so that a graph with lookups can be copied, printed and saved. A step is an operator's
 # name and its arguments; ("step", n) is the result of step n, with 0 for the input.

@@ -10,8 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.symbol import aten, inputs_of
+from armc.torch_compat import (
+    OpOverload,
+    schema_of,
+)
 
 OPS = torch.ops.quantized_decomposed
 QAT_FORMAT_KEY = "armc_qat_format"  # a buffer of every module from prepare_qat, and so of its export

@@ -15,11 +15,17 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, InputError, Origin, Refusal, UnsupportedError
 from armc.graph.driver import erase_unused
 from armc.graph.given import Given, given_by
 from armc.graph.symbol import Symbol, aten, call, copy_graph, node_of, out_of_place, outputs_of, placeholder
+from armc.torch_compat import (
+    HigherOrderOperator,
+    OpOverload,
+    name_of,
+    pytree,
+    schema_of,
+)
 
 MAX_LOOP_STEPS = 1024
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)

@@ -13,8 +13,15 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, Origin
+from armc.torch_compat import (
+    NO_TORCH_FUNCTION,
+    OpOverload,
+    make_wrapper_subclass,
+    name_of,
+    pytree,
+    schema_of,
+)
 
 aten = torch.ops.aten
 
@@ -63,7 +70,8 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
     types = [parameter.type for parameter in schema_of(op).arguments]
     return next(
-        (p for p in overloads if not schema_of(p).is_mutable and [a.type for a in schema_of(p).arguments] == types), None
+        (p for p in overloads if not schema_of(p).is_mutable and [a.type for a in schema_of(p).arguments] == types),
+        None,
     )
 
 

@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError
 from armc.graph.primitives import PRIMITIVES
 from armc.graph.symbol import arguments, aten, call, dtype_of, is_constant, shape_of, tensor_of
 from armc.registry import decomposes, rewrites
+from armc.torch_compat import (
+    decomposition_table,
+)
 
 _RANDOM = "an NPU has no random numbers; pass them in as an input"
 _FILLED_WITH = {

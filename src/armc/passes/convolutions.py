@@ -8,11 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
-from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
 from armc.graph.primitives import shrunk
-from armc.graph.symbol import arguments, aten, is_constant, shape_of
+from armc.graph.symbol import arguments, aten, is_constant, named_arguments, shape_of
 from armc.registry import decomposes, rewrites
 
 _MAX_EXTENT = 8192  # of a kernel and its padding, at TOSA's 8K level

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError
 from armc.graph.primitives import HUGE
 from armc.graph.symbol import arguments, aten, shape_of
 from armc.registry import rewrites
+from armc.torch_compat import (
+    name_of,
+)
 
 _MAX_RESIZED = 16383  # the longest axis of TOSA's RESIZE
 _MAX_MATRIX = 1 << 20

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError
 from armc.graph.symbol import arguments, aten, is_constant
 from armc.registry import rewrites
+from armc.torch_compat import (
+    name_of,
+)
 
 MAX_STEPS = 1024
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
-from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
 from armc.graph.primitives import HUGE
-from armc.graph.symbol import arguments, aten, dtype_of, shape_of
+from armc.graph.symbol import arguments, aten, dtype_of, named_arguments, shape_of
 from armc.registry import decomposes, rewrites
+from armc.torch_compat import (
+    name_of,
+)
 
 Dims = Sequence[int] | int | None
 _MAX_TOP = 256

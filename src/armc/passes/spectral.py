@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
-from armc.graph.symbol import named_arguments
 from armc.errors import CannotLowerError
-from armc.graph.symbol import arguments, aten, is_constant, shape_of
+from armc.graph.symbol import arguments, aten, is_constant, named_arguments, shape_of
 from armc.passes.complex import Parts, is_zero, joined, parts_of
 from armc.registry import decomposes, rewrites
 

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from armc import __version__
 from typing import NamedTuple
 
+from armc import __version__
 from armc.artifacts.build import Build, package, package_parts
 from armc.artifacts.manifest import Manifest, Partition, Quantization, StateSpec, Stream, TensorSpec
 from armc.backends.backend import Backend

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import CodeGen, Graph, GraphModule, Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.graph.channels import weight_users
 from armc.graph.primitives import WEIGHTED
@@ -25,6 +24,9 @@ from armc.graph.symbol import (
     scalar_of,
 )
 from armc.measure.score import usable
+from armc.torch_compat import (
+    schema_of,
+)
 
 
 class Export:
@@ -116,7 +118,9 @@ def _example(like: Any) -> Any:
 def _as_in_eval(graph: Graph) -> None:
     """An export for training has batch norm and dropout switched on, and counts its batches."""
     for node in list(graph.nodes):
-        names = [argument.name for argument in schema_of(node.target).arguments] if hasattr(node.target, "_schema") else []
+        names = (
+            [argument.name for argument in schema_of(node.target).arguments] if hasattr(node.target, "_schema") else []
+        )
         for place, name in enumerate(names[: len(node.args)]):
             if name in ("training", "train"):
                 node.update_arg(place, False)

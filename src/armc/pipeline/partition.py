@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Graph, Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.artifacts.manifest import next_state
 from armc.graph.network import Network, Port, held_states, in_pytorch
 from armc.graph.symbol import as_module, aten, inputs_of, is_constant, outputs_of, placeholder
+from armc.torch_compat import (
+    name_of,
+    pytree,
+)
 
 _CHEAP = ("clone", "_to_copy", "dropout", "quantize_per_tensor")
 _STRIDE_FREE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.models import Model
+from armc.torch_compat import (
+    pytree,
+)
 
 Axes = tuple[int | None, ...]
 

@@ -73,7 +73,11 @@ def verify_build(
                 truth = truths[number]
                 hits.update({(index, "top1"): np.mean(ours == truth), (index, "float_top1"): np.mean(floats == truth)})
                 one_below += np.mean(floats == truth - 1)
-    if truths is not None and truths.min() > 0 and one_below > 2 * hits[classifiers[0], "float_top1"] + len(samples) / 5:
+    if (
+        truths is not None
+        and truths.min() > 0
+        and one_below > 2 * hits[classifiers[0], "float_top1"] + len(samples) / 5
+    ):
         raise InputError("the labels count from 1, judging by the float model's answers; let them count from 0")
     outputs = [scorer.score() for scorer in scorers]
     for (index, figure), total in hits.items():

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import CannotLowerError, InputError, Origin
 from armc.frontend.files import blame_input
 from armc.frontend.foreign import rounding, windows
@@ -22,6 +21,12 @@ from armc.frontend.programs import Shape
 from armc.frontend.sources import Found
 from armc.frontend.state import Call
 from armc.graph.symbol import aten, out_of_place
+from armc.torch_compat import (
+    TorchDispatchMode,
+    name_of,
+    pytree,
+    schema_of,
+)
 
 _STORAGE = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 _READ_VALUES = (aten.item, aten._local_scalar_dense, aten.is_nonzero, aten.equal)

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.errors import InputError
 from armc.frontend.modules import copy_for_inference
 from armc.graph.given import OPS
 from armc.graph.symbol import aten, inputs_of
+from armc.torch_compat import (
+    name_of,
+)
 
 _FUSED = aten.fused_moving_avg_obs_fake_quant
 _PER_TENSOR = (aten.fake_quantize_per_tensor_affine, aten._fake_quantize_learnable_per_tensor_affine)

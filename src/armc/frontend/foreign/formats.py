@@ -28,5 +28,7 @@ def read_as(name: str, path: Path, shapes: Sequence[Shape]) -> Found:
     try:
         reader = importlib.import_module(f"armc.frontend.{name}.reader")
     except ModuleNotFoundError as error:
-        raise InputError(f"Reading {path} needs {error.name}. Install it with: uv pip install {_LIBRARIES[name]}") from error
+        raise InputError(
+            f"Reading {path} needs {error.name}. Install it with: uv pip install {_LIBRARIES[name]}"
+        ) from error
     return reader.read(path, shapes)

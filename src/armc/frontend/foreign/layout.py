@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from armc.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, decomposition_table, pytree, name_of, schema_of, is_erased, NO_TORCH_FUNCTION, make_wrapper_subclass
 from armc.graph.driver import run_passes
 from armc.graph.given import OPS
 from armc.graph.symbol import aten, call, inputs_of, is_constant, shape_of, tensor_of
 from armc.registry import Pass, Tally
+from armc.torch_compat import (
+    name_of,
+)
 
 _FIRST, _LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _POINTWISE = (OPS.quantize_per_tensor.default, OPS.dequantize_per_tensor.default, aten.hardswish.default)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from armc.errors import CannotLowerError, Refusal, UnsupportedError
 from armc.graph.network import Network, held_states, in_pytorch
