@@ -12,10 +12,9 @@ from armc.errors import ArmcError
 from armc.registry import Stage, pass_name
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_DECORATORS = ("rewrites", "decomposes", "transforms", "adapts", "policy")
 # From the decorator to the end of the docstring. Parsing the bodies too would take five times as long.
-_HEADER = re.compile(
-    r'^@(?:rewrites|decomposes|transforms|adapts|policy)\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S
-)
+_HEADER = re.compile(rf'^@(?:{"|".join(_DECORATORS)})\(.*?^def .*?:(?:  #[^\n]*)?\n(?:    """.*?"""\n)?', re.M | re.S)
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,8 @@ def builtin_passes() -> dict[str, PassInfo]:
 
 def _declared_in(path: Path) -> Iterator[PassInfo]:
     source = path.read_text(encoding="utf-8")
+    if not any(f"\n@{name}(" in source for name in _DECORATORS):
+        return
     source = "".join(f"{header}    pass\n" for header in _HEADER.findall(source))
     module = ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
     for function in (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)):

@@ -110,7 +110,7 @@ def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
             continue
         if node in refused or any(map(_is_complex, (node, *node.all_input_nodes))):
             turns[node] += turns[node] % 2
-        elif getattr(node.target, "is_view", False) or _name(node) in _CHEAP or not node.all_input_nodes:
+        elif getattr(node.target, "is_view", False) or name_of(node.target) in _CHEAP or not node.all_input_nodes:
             free.append(node)  # not worth a partition of its own
         else:
             turns[node] |= 1
@@ -122,12 +122,11 @@ def _turns(graph: Graph, refused: Collection[Node]) -> dict[Node, int]:
     return turns
 
 
-def _name(node: Node) -> str:
-    return name_of(node.target)
-
-
 def _is_dequantize(node: Node) -> bool:
-    return _name(node) == "dequantize_per_tensor" and _name(node.all_input_nodes[0]) == "quantize_per_tensor"
+    return (
+        name_of(node.target) == "dequantize_per_tensor"
+        and name_of(node.all_input_nodes[0].target) == "quantize_per_tensor"
+    )
 
 
 def _is_attached(node: Node) -> bool:

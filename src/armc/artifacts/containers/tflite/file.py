@@ -28,7 +28,6 @@ _OPTIONS = b"\x01\x04\x01"  # the flexbuffer integer 1, which the kernel require
 _PLAN = "OfflineMemoryAllocation"
 _PLAN_HEADER = 3  # words: its version, the number of subgraphs, and the number of tensors
 _UNPLANNED = -1
-_LEADING = 4  # the operator's inputs before the model's: commands, weights, scratch and fast scratch
 _TYPES = {code: name.lower() for name, code in vars(TensorType).items() if name.isupper()}
 _OPERATORS = {code: name for name, code in vars(BuiltinOperator).items() if name.isupper()}
 
