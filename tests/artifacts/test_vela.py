@@ -95,7 +95,7 @@ from armc.backends.ethos_u.targets import resolve_target
 from armc.backends.ethos_u.vela import Vela
 vela = Vela(resolve_target("ethos-u55"), workers=1)
 vela.submit(convolution(), {}).result()
-job = vela.submit(convolution(512, layers=1000), {"optimize": "Size"})
+job = vela.submit(convolution(512, layers=4000), {"optimize": "Size"})
 time.sleep(0.3)
 print(vela._children[0].process.pid, job.done(), flush=True)
 job.result()
